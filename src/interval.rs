@@ -24,6 +24,9 @@ use crate::shape::{check_alike, check_compatible, check_float, unravel};
 pub struct Interval {
     lower: Tensor,
     upper: Tensor,
+    /// The tensor whose halves the ends are, if a kernel wrote them together. The next kernel reads
+    /// it whole, which spares autograd from splitting and joining the gradient.
+    stacked: Option<Tensor>,
 }
 
 impl Interval {
@@ -34,7 +37,27 @@ impl Interval {
     pub fn new(lower: Tensor, upper: Tensor) -> Result<Self> {
         check_float("lower", &lower)?;
         check_alike(("upper", &upper), ("lower", &lower))?;
-        Ok(Self { lower, upper })
+        Ok(Self { lower, upper, stacked: None })
+    }
+
+    /// From `[2·B, ...]`: every sample's lower end, then every sample's upper end.
+    pub(crate) fn from_stacked(stacked: Tensor) -> Result<Self> {
+        let batch = stacked.dim(0)? / 2;
+        let (lower, upper) = (stacked.narrow(0, 0, batch)?, stacked.narrow(0, batch, batch)?);
+        Ok(Self { lower, upper, stacked: Some(stacked) })
+    }
+
+    /// The tensor that [`from_stacked`](Self::from_stacked) was given.
+    pub(crate) fn as_stacked(&self) -> Option<&Tensor> {
+        self.stacked.as_ref()
+    }
+
+    /// Applies `f`, which must treat each sample alone, to both ends.
+    pub(crate) fn map_ends(&self, f: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
+        match self.as_stacked() {
+            Some(stacked) => Self::from_stacked(f(stacked)?),
+            None => Self::new(f(&self.lower)?, f(&self.upper)?),
+        }
     }
 
     /// `centre ± radius`, rounded to nearest.

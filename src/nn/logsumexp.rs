@@ -165,7 +165,6 @@ impl Module for LogSumExpConv2d {
 impl IntervalModule for LogSumExpConv2d {
     fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
         let both = self.apply(x.lower(), Some(x.upper()), options_for(mode, self.options))?;
-        let batch = x.lower().dim(0)?;
-        Interval::new(both.narrow(0, 0, batch)?, both.narrow(0, batch, batch)?)
+        Interval::from_stacked(both)
     }
 }

@@ -58,6 +58,6 @@ impl Module for Flatten {
 
 impl IntervalModule for Flatten {
     fn forward_interval(&self, x: &Interval, _: Mode) -> Result<Interval> {
-        Interval::new(self.forward(x.lower())?, self.forward(x.upper())?)
+        x.map_ends(|end| self.forward(end))
     }
 }
