@@ -5,7 +5,7 @@ use std::fmt;
 use candle_core::{DType, Result, Tensor, Var};
 
 use crate::error::refuse;
-use crate::shape::{check_float, unravel};
+use crate::problem::{check_float, unravel};
 
 /// Near the cube root of f64's epsilon, where truncation and rounding errors balance.
 const RELATIVE_STEP: f64 = 1.0 / (1 << 18) as f64;

@@ -3,8 +3,8 @@
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::error::refuse;
+use crate::problem::{check_alike, check_compatible, check_float, unravel};
 use crate::rounding::{Direction, Format};
-use crate::shape::{check_alike, check_compatible, check_float, unravel};
 
 /// Every tensor that lies between `lower` and `upper`, element by element.
 ///

@@ -39,15 +39,16 @@ pub mod nn;
 mod nvtx;
 mod op;
 mod options;
+mod problem;
 pub mod reference;
 mod rounding;
-mod shape;
+mod simd;
 
-pub use cpu::Simd;
 pub use gradcheck::{GradCheck, gradcheck};
 pub use interval::Interval;
 pub use op::{logsumexp, logsumexp_bound};
 pub use options::Options;
+pub use simd::Simd;
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]

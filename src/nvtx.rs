@@ -3,7 +3,7 @@
 #[cfg(feature = "nvtx")]
 mod tool;
 
-use crate::shape::Problem;
+use crate::problem::Problem;
 
 pub(crate) enum Phase {
     Forward,

@@ -2,8 +2,7 @@
 
 use candle_core::{Result, Tensor};
 
-use crate::backend::{self, Forward};
-use crate::shape::{Operands, Problem};
+use crate::problem::{Operands, Problem};
 use crate::{Interval, Options, autograd};
 
 /// The exact bounds of [`logsumexp`] over the box `x`.
@@ -90,14 +89,5 @@ fn apply(
         weight: weight.clone(),
         bias: bias.clone(),
     };
-    let problem = Problem::new(&operands, options)?;
-    let keep = autograd::needs(&operands).is_some();
-    let Forward { output, saved } = backend::forward(&problem, &operands, keep)?;
-    let shape = problem.output_shape(&operands);
-    match saved {
-        None => Ok(autograd::untracked(output, shape)),
-        Some(saved) => autograd::attach(&operands, output, shape, move |operands, grad, needs| {
-            backend::backward(&problem, operands, &saved, grad, needs)
-        }),
-    }
+    autograd::apply(Problem::new(&operands, options)?, &operands)
 }

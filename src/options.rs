@@ -24,6 +24,8 @@ pub struct Options {
     pub(crate) simd: Option<Simd>,
     #[cfg(feature = "kernels")]
     pub(crate) variant: Option<crate::cuda::Variant>,
+    #[cfg(feature = "kernels")]
+    pub(crate) forced_kernel: Option<&'static str>,
 }
 
 impl Default for Options {
@@ -37,6 +39,8 @@ impl Default for Options {
             simd: None,
             #[cfg(feature = "kernels")]
             variant: None,
+            #[cfg(feature = "kernels")]
+            forced_kernel: None,
         }
     }
 }
@@ -95,5 +99,14 @@ impl Options {
     #[must_use]
     pub fn variant(self, variant: crate::cuda::Variant) -> Self {
         Self { variant: Some(variant), ..self }
+    }
+
+    /// Runs the row of the CUDA kernel table that has this name, in place of the planner's choice.
+    /// This is for the crate's own tests and benchmarks, and may change in any release.
+    #[cfg(feature = "kernels")]
+    #[doc(hidden)]
+    #[must_use]
+    pub fn kernel(self, name: &'static str) -> Self {
+        Self { forced_kernel: Some(name), ..self }
     }
 }

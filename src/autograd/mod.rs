@@ -10,32 +10,25 @@ use candle_core::{
     CpuStorage, CudaStorage, CustomOp1, CustomOp3, Layout, Result, Shape, Storage, Tensor,
 };
 
-use crate::backend::{Gradients, Needs};
+use crate::backend;
 use crate::error::refuse;
-use crate::shape::Operands;
+use crate::problem::{Forward, Needs, Operands, Problem, untracked};
 use ready::{Ready, forward_from_ready};
 use relay::Relay;
 
 /// Which gradients autograd can ask of these operands; `None` if none is tracked.
-pub(crate) fn needs(operands: &Operands) -> Option<Needs> {
+fn needs(operands: &Operands) -> Option<Needs> {
     let input = operands.lower.track_op() || operands.upper.as_ref().is_some_and(Tensor::track_op);
     let weights = operands.weight.track_op() || operands.bias.track_op();
     (input || weights).then_some(Needs { input, weights })
 }
 
-/// Makes a tensor of `output`, whose gradient `backward` turns into those of the operands.
-///
-/// `backward` gets the operands, detached, and a contiguous gradient of `shape`.
-pub(crate) fn attach<B>(
-    operands: &Operands,
-    output: Storage,
-    shape: Shape,
-    backward: B,
-) -> Result<Tensor>
-where
-    B: Fn(&Operands, &Tensor, Needs) -> Result<Gradients> + Send + Sync + 'static,
-{
-    let Some(needs) = needs(operands) else {
+/// Runs the op. If an operand is tracked, so is the result.
+pub(crate) fn apply(problem: Problem, operands: &Operands) -> Result<Tensor> {
+    let needs = needs(operands);
+    let Forward { output, saved } = backend::forward(&problem, operands, needs.is_some())?;
+    let shape = problem.output_shape(operands);
+    let (Some(needs), Some(saved)) = (needs, saved) else {
         return Ok(untracked(output, shape));
     };
     let (x, relay) = match &operands.upper {
@@ -55,28 +48,22 @@ where
         },
         needs,
         relay,
-        backward,
+        problem,
+        saved,
     };
     x.apply_op3(&operands.weight, &operands.bias, op)
 }
 
-/// A contiguous tensor outside the graph.
-pub(crate) fn untracked(storage: Storage, shape: impl Into<Shape>) -> Tensor {
-    Tensor::from_storage(storage, shape, candle_core::op::BackpropOp::none(), false)
-}
-
-struct Attached<B> {
+struct Attached {
     output: Ready,
     operands: Operands,
     needs: Needs,
     relay: Option<Relay>,
-    backward: B,
+    problem: Problem,
+    saved: Tensor,
 }
 
-impl<B> CustomOp3 for Attached<B>
-where
-    B: Fn(&Operands, &Tensor, Needs) -> Result<Gradients>,
-{
+impl CustomOp3 for Attached {
     fn name(&self) -> &'static str {
         "logsumexp"
     }
@@ -91,7 +78,9 @@ where
         output: &Tensor,
         grad: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        let gradients = (self.backward)(&self.operands, &grad.detach().contiguous()?, self.needs)?;
+        let grad = grad.detach().contiguous()?;
+        let gradients =
+            backend::backward(&self.problem, &self.operands, &self.saved, &grad, self.needs)?;
         let tensor = |storage: Option<Storage>, like: &Tensor| {
             let ready = storage.map(|storage| Ready::new(storage, like.shape().clone()));
             ready.map(|gradient| output.apply_op1(FirstOrderOnly { gradient })).transpose()

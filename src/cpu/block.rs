@@ -9,7 +9,7 @@ use super::simd::vectorised;
 use super::sink::Sink;
 use super::source::Source;
 use super::vector::Vector;
-use crate::shape::Problem;
+use crate::problem::Problem;
 
 /// Some channels of a tensor that has `total`.
 #[derive(Clone)]

@@ -9,7 +9,7 @@ use super::real::Real;
 use super::source::Source;
 use super::tiling::Tiling;
 use super::vector::Vector;
-use crate::shape::Problem;
+use crate::problem::Problem;
 
 /// Under this many terms, waking another thread costs more than it saves.
 const PARALLEL_TERMS: usize = 1 << 17;

@@ -8,7 +8,7 @@ use num_traits::Float;
 use super::block::Lane;
 use super::call::Arguments;
 use super::real::Real;
-use crate::shape::Problem;
+use crate::problem::Problem;
 
 /// Powers of two below this cannot change a sum that is at least 1.
 const NEGLIGIBLE: f64 = -100.0;

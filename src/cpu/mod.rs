@@ -20,11 +20,10 @@ mod vector;
 
 use candle_core::{DType, Device, Result, Storage, Tensor, WithDType};
 
-use crate::backend::{Forward, Gradients, Needs};
 use crate::error::refuse;
-use crate::shape::{Operands, Problem};
+use crate::problem::{Forward, Gradients, Locks, Needs, Operands, Problem};
+use crate::simd::{WithIsa, dispatch};
 use call::{Arguments, Call};
-pub use simd::Simd;
 pub(crate) use sink::allocate;
 use source::Source;
 use vector::{Doubles, Singles, Vector};
@@ -82,6 +81,7 @@ impl Pass for BackwardPass<'_> {
             refuse!("internal error: forward did not run on the CPU");
         };
         let saved = V::Real::cpu_storage_as_slice(saved)?;
+        let saved = &saved[self.saved.layout().start_offset()..];
         backward::run(call, saved, &Source::new(self.grad, &grad)?, self.needs)
     }
 }
@@ -89,14 +89,13 @@ impl Pass for BackwardPass<'_> {
 /// Runs `pass` in the precision and with the instruction set that the problem calls for.
 fn launch<P: Pass>(problem: &Problem, operands: &Operands, pass: P) -> Result<P::Output> {
     with_arguments(operands, |arguments| {
-        simd::dispatch(problem.options.simd, Launch { problem, arguments, pass })?
+        dispatch(problem.options.simd, Launch { problem, arguments, pass })?
     })
 }
 
 fn with_arguments<R>(operands: &Operands, body: impl FnOnce(&Arguments) -> Result<R>) -> Result<R> {
     let Operands { lower, upper, weight, bias } = operands;
-    let storages = [lower, upper.as_ref().unwrap_or(lower), weight, bias]
-        .map(|tensor| tensor.storage_and_layout().0);
+    let storages = Locks::read([lower, upper.as_ref().unwrap_or(lower), weight, bias]);
     let lower = Source::new(lower, &storages[0])?;
     let upper = upper.as_ref().map(|upper| Source::new(upper, &storages[1])).transpose()?;
     body(&Arguments {
@@ -112,7 +111,7 @@ struct Launch<'a, P> {
     pass: P,
 }
 
-impl<P: Pass> simd::WithIsa for Launch<'_, P> {
+impl<P: Pass> WithIsa for Launch<'_, P> {
     type Output = Result<P::Output>;
 
     fn run<S: pulp::Simd>(self, isa: S) -> Self::Output {
@@ -129,7 +128,7 @@ impl<P: Pass> simd::WithIsa for Launch<'_, P> {
 mod tests {
     use super::*;
     use crate::Options;
-    use crate::autograd::untracked;
+    use crate::problem::untracked;
 
     /// The output and the four gradients, flattened, as `isa` computes them.
     fn results<S: pulp::Simd>(isa: S, operands: &Operands) -> Result<Vec<f32>> {

@@ -8,8 +8,8 @@ use rayon::prelude::*;
 
 use super::memory::zeros;
 use super::source::row_major;
-use crate::conv::Window;
 use crate::error::refuse;
+use crate::problem::Window;
 
 /// `[N, C, H, W]` in any layout to `[N, C·KH·KW, OH, OW]`.
 pub(crate) fn gather(images: &Tensor, window: &Window) -> Result<Tensor> {

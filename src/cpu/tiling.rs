@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use super::block::Block;
 use super::vector::Vector;
-use crate::shape::Problem;
+use crate::problem::Problem;
 
 /// What one channel of a block holds: long enough to pay for backward's sum across lanes, and short
 /// enough for a few channels to stay in the first-level cache.

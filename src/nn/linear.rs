@@ -6,8 +6,8 @@ use candle_nn::{Conv2d, Linear, Module};
 
 use super::{IntervalModule, Mode, rounding};
 use crate::Interval;
-use crate::conv::Window;
 use crate::error::refuse;
+use crate::problem::Window;
 
 pub(super) fn centre_and_radius(x: &Interval) -> Result<(Tensor, Tensor)> {
     let (lower, upper) = ((x.lower() * 0.5)?, (x.upper() * 0.5)?);

@@ -5,7 +5,7 @@ use candle_nn::{Conv2dConfig, Init, Module, VarBuilder};
 
 use super::{IntervalModule, Mode};
 use crate::error::refuse;
-use crate::shape::Operands;
+use crate::problem::Operands;
 use crate::{Interval, Options, conv, logsumexp, logsumexp_bound};
 
 /// The layers pick out their largest terms instead of adding them up, so unlike a linear layer's,

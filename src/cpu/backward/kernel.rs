@@ -6,13 +6,13 @@ use num_traits::Zero;
 
 use super::flows::{self, FlowRows, Path};
 use super::lanes::{GROUP, add_sums};
-use crate::backend::Needs;
 use crate::cpu::block::Block;
 use crate::cpu::call::{Call, term};
 use crate::cpu::careful::{Careful, product};
 use crate::cpu::real::Real;
 use crate::cpu::simd::vectorised;
 use crate::cpu::vector::{Vector, tile};
+use crate::problem::Needs;
 
 /// Rows that take turns on a channel of `x` and of its gradient while those are in L1.
 pub(super) const BAND: usize = 4;

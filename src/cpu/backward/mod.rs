@@ -20,7 +20,7 @@ use super::sink::{Sink, allocate};
 use super::source::Source;
 use super::tiling::pieces;
 use super::vector::Vector;
-use crate::backend::{Gradients, Needs};
+use crate::problem::{Gradients, Needs};
 use flows::Flows;
 use kernel::{BAND, Band, TASK_INPUTS, Totals};
 

@@ -4,8 +4,9 @@ use rayon::prelude::*;
 
 use super::*;
 use crate::Simd;
-use crate::cpu::simd::{WithIsa, dispatch, vectorised};
+use crate::cpu::simd::vectorised;
 use crate::cpu::vector::{Doubles, Singles, tile};
+use crate::simd::{WithIsa, dispatch};
 
 const BATCH: usize = 4096;
 

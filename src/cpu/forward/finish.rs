@@ -14,8 +14,8 @@ use crate::cpu::simd::vectorised;
 use crate::cpu::sink::Sink;
 use crate::cpu::tiling::pieces;
 use crate::cpu::vector::Vector;
+use crate::problem::Problem;
 use crate::rounding::{Direction, Format};
-use crate::shape::Problem;
 
 /// Rows finished together: enough for long runs in the output, few enough to stay in the cache.
 const BAND: usize = 64;

@@ -1,6 +1,6 @@
 //! The structs that the kernels take by value, field for field as `kernels/` declares them.
 //!
-//! Every count is a `u32`, which holds any that [`Problem`](crate::shape::Problem) accepts.
+//! Every count is a `u32`, which holds any that [`Problem`](crate::problem::Problem) accepts.
 
 use candle_core::DType;
 use cudarc::driver::DeviceRepr;

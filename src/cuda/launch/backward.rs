@@ -9,8 +9,7 @@ use super::kernels::{
 use super::memory::{Borrows, Contents};
 use super::operands::with_problem;
 use super::plan::{self, BackwardPlan, Teams};
-use crate::backend::{Gradients, Needs};
-use crate::shape::{Operands, Problem};
+use crate::problem::{Gradients, Needs, Operands, Problem};
 
 pub(crate) fn backward(
     problem: &Problem,

@@ -7,9 +7,7 @@ use super::kernels::{FORWARD_FINISH, FORWARD_ROWS, FORWARD_TILES, Queue};
 use super::memory::Contents::Unwritten;
 use super::operands::with_problem;
 use super::plan::{self, ForwardPlan};
-use crate::autograd::untracked;
-use crate::backend::Forward;
-use crate::shape::{Operands, Problem};
+use crate::problem::{Forward, Operands, Problem, untracked};
 
 pub(crate) fn forward(problem: &Problem, operands: &Operands, keep: bool) -> Result<Forward> {
     let queue = Queue::of(&operands.lower, &problem.options)?;

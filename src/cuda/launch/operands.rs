@@ -5,8 +5,7 @@ use candle_core::{DType, Layout, Result, Tensor};
 use super::arguments::{self, Input, MAX_RANK, Matrix, dtype_code};
 use super::kernels::{COPY, Queue, THREADS};
 use super::memory::Contents;
-use crate::autograd::untracked;
-use crate::shape::{Operands, Problem};
+use crate::problem::{Operands, Problem, untracked};
 
 /// Calls `launches` with the kernels' first argument, which is valid until it returns.
 pub(super) fn with_problem(

@@ -6,8 +6,7 @@ use super::arguments::{self, Address, computed_in, dtype_code};
 use super::kernels::{Family, GATHER_PATCHES, Queue, SUM_PATCHES, THREADS};
 use super::memory::Contents;
 use crate::Options;
-use crate::autograd::untracked;
-use crate::conv::Window;
+use crate::problem::{Window, untracked};
 
 /// `[N, C, H, W]` in any layout to `[N, C·KH·KW, OH, OW]`.
 pub(crate) fn gather(images: &Tensor, window: &Window, options: &Options) -> Result<Tensor> {

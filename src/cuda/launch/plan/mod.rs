@@ -8,8 +8,7 @@ mod waves;
 use candle_core::DType;
 
 use super::arguments::{BackwardGrid, Split};
-use crate::backend::Needs;
-use crate::shape::Problem;
+use crate::problem::{Needs, Problem};
 pub(super) use teams::{Teams, merger};
 use waves::{Cost, Cut, Waves};
 

@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use crate::shape::Problem;
+use crate::problem::Problem;
 
 /// The terms that a block computes for each step along its run, in every tile kernel.
 const TILE_TERMS: usize = 2048;

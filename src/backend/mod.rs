@@ -1,40 +1,20 @@
 //! Sends a checked call to its device's kernels. Nothing here or below knows of autograd.
 
-use candle_core::{Device, Result, Storage, Tensor};
+mod im2col;
+
+use candle_core::{Device, Result, Tensor};
 
 use crate::cpu;
 use crate::error::refuse;
 use crate::nvtx::{self, Phase};
-use crate::shape::{Operands, Problem};
-
-pub(crate) struct Forward {
-    /// Contiguous, of [`Problem::output_shape`].
-    pub output: Storage,
-    /// What [`backward`] needs, in a form of the back end's own; `Some` when it was asked for.
-    pub saved: Option<Tensor>,
-}
-
-/// Which gradients to compute. At least one is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Needs {
-    /// Those of every end of `x`.
-    pub input: bool,
-    /// Those of `weight` and `bias`.
-    pub weights: bool,
-}
-
-/// Contiguous gradients, each shaped like its operand, and `None` where not needed.
-#[derive(Default)]
-pub(crate) struct Gradients {
-    pub lower: Option<Storage>,
-    pub upper: Option<Storage>,
-    pub weight: Option<Storage>,
-    pub bias: Option<Storage>,
-}
+use crate::problem::{Forward, Gradients, Needs, Operands, Problem};
 
 /// With `keep`, also returns what [`backward`] needs.
 pub(crate) fn forward(problem: &Problem, operands: &Operands, keep: bool) -> Result<Forward> {
     let _range = nvtx::range(Phase::Forward, problem);
+    if let Some(window) = problem.window {
+        return im2col::Chunks::new(problem, window, operands).forward(keep);
+    }
     match operands.lower.device() {
         Device::Cpu => cpu::forward(problem, operands, keep),
         #[cfg(feature = "cuda")]
@@ -52,6 +32,9 @@ pub(crate) fn backward(
     needs: Needs,
 ) -> Result<Gradients> {
     let _range = nvtx::range(Phase::Backward, problem);
+    if let Some(window) = problem.window {
+        return im2col::Chunks::new(problem, window, operands).backward(saved, grad, needs);
+    }
     match operands.lower.device() {
         Device::Cpu => cpu::backward(problem, operands, saved, grad, needs),
         #[cfg(feature = "cuda")]

@@ -65,4 +65,14 @@ impl Window {
             dilation,
         })
     }
+
+    /// `KH·KW`.
+    pub fn taps(&self) -> usize {
+        self.kernel[0] * self.kernel[1]
+    }
+
+    /// `H·W`.
+    pub fn pixels(&self) -> usize {
+        self.input[0] * self.input[1]
+    }
 }

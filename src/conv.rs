@@ -1,0 +1,23 @@
+//! The log-sum-exp convolution.
+
+use candle_core::{Result, Tensor};
+use candle_nn::Conv2dConfig;
+
+use crate::problem::{Operands, Problem};
+use crate::{Options, autograd};
+
+/// `x` is `[B, CI, H, W]`, and `weight` and `bias` are `[CO, CI/G, KH, KW]`. The result is
+/// `[ends · B, CO, OH, OW]`, the lower bound first.
+pub(crate) fn conv2d(
+    operands: &Operands,
+    config: &Conv2dConfig,
+    options: &Options,
+) -> Result<Tensor> {
+    let problem = Problem::convolution(operands, config, options)?;
+    let flattened = Operands {
+        weight: operands.weight.flatten_from(1)?,
+        bias: operands.bias.flatten_from(1)?,
+        ..operands.clone()
+    };
+    autograd::apply(problem, &flattened)
+}

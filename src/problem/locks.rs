@@ -1,0 +1,35 @@
+//! Reads several tensors at once, although some may share a storage.
+
+use std::ops::Index;
+
+use candle_core::{Storage, StorageRef, Tensor};
+
+/// Read locks on the storages of `N` tensors. `locks[k]` is the storage of tensor `k`.
+///
+/// A thread that read-locks one storage twice deadlocks if a writer, such as `Var::set`, starts to
+/// wait in between. So a pass takes all its locks here, in one call, and each is taken once.
+pub(crate) struct Locks<'a, const N: usize> {
+    /// `None` for a tensor whose storage is locked through an earlier one.
+    guards: [Option<StorageRef<'a>>; N],
+    owners: [usize; N],
+}
+
+impl<'a, const N: usize> Locks<'a, N> {
+    pub fn read(tensors: [&'a Tensor; N]) -> Self {
+        // A storage stays at one address. Each of these locks ends before the next begins.
+        let addresses = tensors.map(|tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0));
+        let owners: [usize; N] =
+            std::array::from_fn(|k| (0..k).find(|&j| addresses[j] == addresses[k]).unwrap_or(k));
+        let guards =
+            std::array::from_fn(|k| (owners[k] == k).then(|| tensors[k].storage_and_layout().0));
+        Self { guards, owners }
+    }
+}
+
+impl<const N: usize> Index<usize> for Locks<'_, N> {
+    type Output = Storage;
+
+    fn index(&self, tensor: usize) -> &Storage {
+        self.guards[self.owners[tensor]].as_ref().expect("an owner holds its own lock")
+    }
+}
