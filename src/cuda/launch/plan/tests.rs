@@ -9,7 +9,17 @@ const BOTH: Needs = Needs { input: true, weights: true };
 
 fn problem([batch, inputs, outputs, positions]: [usize; 4], deterministic: bool) -> Problem {
     let options = Options::default().deterministic(deterministic);
-    Problem { batch, groups: 1, inputs, outputs, positions, ends: 2, dtype: DType::F32, options }
+    Problem {
+        batch,
+        groups: 1,
+        inputs,
+        outputs,
+        positions,
+        ends: 2,
+        dtype: DType::F32,
+        options,
+        window: None,
+    }
 }
 
 /// Prints the table of `docs/gpu-kernels.md` under `--nocapture`.
