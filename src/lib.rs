@@ -44,6 +44,8 @@ pub mod reference;
 mod rounding;
 mod simd;
 
+#[doc(hidden)]
+pub use autograd::probe;
 pub use gradcheck::{GradCheck, gradcheck};
 pub use interval::Interval;
 pub use op::{logsumexp, logsumexp_bound};

@@ -1,25 +1,36 @@
 //! Checks a result before it is timed.
 
-use candle_core::{Device, Result, Tensor, bail};
+use candle_core::{DType, Device, Result, Tensor, bail};
 
-/// Relative to each tensor's largest entry.
-const TOLERANCE: f32 = 1e-3;
+/// An entry this large is a mask, and does not set the scale for the others.
+const HUGE: f64 = 1e30;
 
-/// Fails on NaN too.
+/// The check for another implementation, whose order of additions is its own.
 pub fn check(who: &str, actual: &[Tensor], expected: &[Tensor]) -> Result<()> {
     if actual.len() != expected.len() {
         bail!("{who} gave {} tensors, expected {}", actual.len(), expected.len());
     }
-    let values = |tensor: &Tensor| tensor.to_device(&Device::Cpu)?.flatten_all()?.to_vec1::<f32>();
-    for (number, (actual, expected)) in actual.iter().zip(expected).enumerate() {
-        let (actual, expected) = (values(actual)?, values(expected)?);
-        let limit = TOLERANCE * expected.iter().fold(0.0, |most, value| value.abs().max(most));
-        let close =
-            actual.iter().zip(&expected).take_while(|(a, b)| (*a - *b).abs() <= limit).count();
-        if close < actual.len().max(expected.len()) {
-            let (actual, expected) = (actual.get(close), expected.get(close));
-            bail!("{who}: entry {close} of result {number} is {actual:?}, expected {expected:?}");
-        }
+    actual.iter().zip(expected).enumerate().try_for_each(|(number, (actual, expected))| {
+        within(&format!("{who}, result {number}"), actual, expected, 1e-3)
+    })
+}
+
+/// `tolerance` is relative to the largest expected entry. NaN passes only where NaN is expected.
+pub fn within(what: &str, actual: &Tensor, expected: &Tensor, tolerance: f64) -> Result<()> {
+    let values = |tensor: &Tensor| {
+        tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()
+    };
+    let (actual, expected) = (values(actual)?, values(expected)?);
+    let sizes = expected.iter().map(|value| value.abs());
+    let scale = sizes.filter(|&size| size < HUGE).fold(0.0, f64::max);
+    let is_close = |&(&actual, &expected): &(&f64, &f64)| match expected.is_finite() {
+        true => (actual - expected).abs() <= tolerance * scale.max(expected.abs()),
+        false => actual == expected || (actual.is_nan() && expected.is_nan()),
+    };
+    let close = actual.iter().zip(&expected).take_while(is_close).count();
+    if close < actual.len().max(expected.len()) {
+        let (actual, expected) = (actual.get(close), expected.get(close));
+        bail!("{what}: entry {close} is {actual:?}, expected {expected:?}");
     }
     Ok(())
 }

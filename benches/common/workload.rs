@@ -1,5 +1,8 @@
 //! The calls that the CPU benchmarks time.
 
+#[path = "composed.rs"]
+mod composed;
+
 use candle_core::{Result, Tensor, Var};
 use candle_logsumexp_bound::nn::{IntervalModule, LogSumExpConv2d, Mode};
 use candle_logsumexp_bound::{Interval, Options, logsumexp, logsumexp_bound};
@@ -31,7 +34,7 @@ pub fn step(op: Op, arguments: &Arguments, options: &Options) -> Result<Vec<Tens
     let ends = |y: Interval| vec![y.lower().clone(), y.upper().clone()];
     let mut results = match op {
         Op::Point => vec![logsumexp(lower, weight, bias, options)?],
-        Op::Composed => composed(arguments)?,
+        Op::Composed => composed::bounds(arguments)?,
         Op::Bounds => ends(logsumexp_bound(&x, weight, bias, options)?),
         Op::Convolution => {
             let config = Conv2dConfig { padding: 1, ..Default::default() };
@@ -48,18 +51,4 @@ pub fn step(op: Op, arguments: &Arguments, options: &Options) -> Result<Vec<Tens
         results.extend(arguments.iter().filter_map(|argument| gradients.remove(argument)));
     }
     Ok(results)
-}
-
-/// What a careful user would write: centre and radius, with all scaling done on the small tensors.
-fn composed([lower, upper, weight, bias]: &Arguments) -> Result<Vec<Tensor>> {
-    use std::f64::consts::LN_2;
-
-    let centre = ((lower + upper)? * (LN_2 / 2.0))?.unsqueeze(1)?;
-    let radius = ((upper - lower)? * (LN_2 / 2.0))?.unsqueeze(1)?;
-    let middle = centre.broadcast_mul(weight)?.broadcast_add(&(bias * LN_2)?)?;
-    let spread = radius.broadcast_mul(&weight.abs()?)?;
-    [(&middle - &spread)?, (&middle + &spread)?]
-        .iter()
-        .map(|terms| terms.log_sum_exp(2)? / LN_2)
-        .collect()
 }

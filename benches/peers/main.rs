@@ -7,6 +7,8 @@ mod agreement;
 mod chart;
 #[path = "../common/memory.rs"]
 mod memory;
+#[path = "../common/shapes.rs"]
+mod shapes;
 #[allow(dead_code)] // Only the bounds are compared here.
 #[path = "../common/workload.rs"]
 mod workload;
@@ -23,6 +25,7 @@ use candle_core::{Device, Tensor};
 use candle_logsumexp_bound::Options;
 use serde::{Deserialize, Serialize};
 
+use shapes::SMALL;
 use workload::Op;
 
 const PEERS: [&str; 5] =
@@ -82,9 +85,9 @@ fn run(name: &str, mode: &str, python: &OsStr, folder: &Path) -> Result<(Reading
 
 fn compare(python: &OsStr) -> Result<()> {
     let folder = tempfile::tempdir()?;
-    let uniform = |rows| Tensor::rand(-1f32, 1., (rows, 1024), &Device::Cpu);
-    let centre = uniform(128)?;
-    let inputs = [(&centre - 0.1)?, (centre + 0.1)?, uniform(512)?, uniform(512)?];
+    let uniform = |dims| Tensor::rand(-1f32, 1., dims, &Device::Cpu);
+    let (centre, weights) = (uniform(SMALL.x_dims())?, || uniform(SMALL.weight_dims()));
+    let inputs = [(&centre - 0.1)?, (centre + 0.1)?, weights()?, weights()?];
     Tensor::write_npz(
         &ARGUMENTS.iter().zip(&inputs).collect::<Vec<_>>(),
         folder.path().join("inputs.npz"),

@@ -4,7 +4,6 @@ Usage: peer.py NAME forward|backward INPUTS.npz RESULTS.npz. Prints seconds and 
 """
 
 import json
-import math
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -12,23 +11,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from formula import bounds
 
 ARGUMENTS = ("lower", "upper", "weight", "bias")
 SECONDS = 3.0
 LEAST_RUNS = 3
 
 Step = Callable[[], Sequence[Any]]
-
-
-def bounds(logsumexp: Callable[[Any, int], Any], arguments: Sequence[Any]) -> list[Any]:
-    """The formula of the composed candle peer: all scaling is done on the small tensors."""
-    lower, upper, weight, bias = arguments
-    ln2 = math.log(2)
-    centre = ((lower + upper) * (ln2 / 2))[:, None]
-    radius = ((upper - lower) * (ln2 / 2))[:, None]
-    middle = centre * weight + bias * ln2
-    spread = radius * abs(weight)
-    return [logsumexp(middle - spread, 2) / ln2, logsumexp(middle + spread, 2) / ln2]
 
 
 def torch_step(arrays: Sequence[Any], backward: bool, compiled: bool) -> Step:

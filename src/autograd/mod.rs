@@ -3,6 +3,7 @@
 //! A custom op takes three. Packing `lower` and `upper` into one would copy the input going
 //! forward and its gradient going back, so the op takes a [`relay`] in their place.
 
+pub mod probe;
 mod ready;
 mod relay;
 
@@ -51,6 +52,7 @@ pub(crate) fn apply(problem: Problem, operands: &Operands) -> Result<Tensor> {
         problem,
         saved,
     };
+    probe::offer(&op);
     x.apply_op3(&operands.weight, &operands.bias, op)
 }
 
