@@ -8,28 +8,38 @@ use std::{env, fs};
 
 use tempfile::TempDir;
 
-/// All that the script may rely on. A toolkit in `/usr/bin` stays out of sight.
+/// All that the script may rely on, apart from cargo.
 const TOOLS: &str = "bash cat chmod cp dirname env flock grep mkdir mv readlink rm sed sleep sort \
                      tail touch uname";
 
 const NVIDIA_SMI: &str = r#"case $1 in
     -L) echo "GPU 0: Make-believe" ;;
-    --query-gpu=*) echo 8.9 ;;
+    --query-gpu=*) echo "${GPU:-8.9}" ;;
     *) echo "| NVIDIA-SMI 1.0   Driver Version: 1.0   CUDA Version: ${DRIVER:-13.2}  |" ;;
 esac"#;
 
-const MICROMAMBA: &str = r#"echo "$*" >>"$HOME/installs"
+const MICROMAMBA: &str = r#"[[ $* != *--no-deps*libcublas-dev ]] || exit 1
+echo "$*" >>"$HOME/installs"
 while [[ $1 != --prefix ]]; do shift; done
 mkdir -p "$2/bin" "$2/lib" && touch "$2/bin/nvcc" "$2/lib/libnvrtc.so" && chmod +x "$2/bin/nvcc"
-[[ $* != *libcublas* ]] || touch "$2/lib/libcublas.so"
+[[ $* != *libcurand* ]] || touch "$2/lib/libcublas.so"
 eval "${MIDWAY:-}""#;
+
+/// Runs cargo as on the real machine.
+fn real_cargo() -> String {
+    let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''"));
+    let settings = ["PATH", "HOME", "CARGO_HOME", "RUSTUP_HOME", "RUSTUP_TOOLCHAIN"]
+        .into_iter()
+        .filter_map(|name| Some(format!("{name}={} ", quote(&env::var(name).ok()?))));
+    format!("exec env {}{} \"$@\"", settings.collect::<String>(), quote(env!("CARGO")))
+}
 
 struct Machine(TempDir);
 
 impl Machine {
     /// `None` if the script would find this machine's own toolkit.
     fn new() -> Option<Self> {
-        let roots = ["/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda"];
+        let roots = ["/usr/local/cuda", "/opt/cuda", "/usr/lib/cuda", "/usr/bin/nvcc"];
         if roots.iter().any(|root| Path::new(root).exists()) {
             eprintln!("skipped: this machine has a system-wide toolkit");
             return None;
@@ -37,6 +47,7 @@ impl Machine {
         let machine = Self(TempDir::with_prefix("a home with $paces").unwrap());
         machine.script("bin/nvidia-smi", NVIDIA_SMI);
         machine.script("bin/micromamba", MICROMAMBA);
+        machine.script("bin/cargo", &real_cargo());
         for tool in TOOLS.split_whitespace() {
             let paths = env::var_os("PATH").unwrap();
             let found = env::split_paths(&paths).map(|dir| dir.join(tool)).find(|p| p.is_file());
@@ -99,9 +110,9 @@ fn installs_each_release_once_even_when_run_twice_at_once() {
     for run in [start(), start()] {
         assert!(run.wait_with_output().unwrap().status.success());
     }
-    assert!(machine.variable("CUDA_ROOT", &[]).ends_with("toolchains/12.9"));
-    assert_eq!(machine.releases(), ["11.1", "11.6", "12.9", "13.2"]);
-    assert_eq!(machine.installs(), 4);
+    assert!(machine.variable("CUDA_ROOT", &[]).ends_with("toolchains/13.0"));
+    assert_eq!(machine.releases(), ["11.1", "11.6", "12.9", "13.0", "13.2"]);
+    assert_eq!(machine.installs(), 5);
 }
 
 #[test]
@@ -113,7 +124,7 @@ fn an_install_that_fails_or_is_killed_leaves_nothing_behind() {
         assert_eq!(machine.releases(), [""; 0]);
     }
     assert!(machine.run(&["env"], &[ONLY_DEFAULT]).status.success());
-    assert_eq!(machine.releases(), ["12.9"]);
+    assert_eq!(machine.releases(), ["13.0"]);
 }
 
 #[test]
@@ -129,16 +140,36 @@ fn prefers_the_users_toolkit_and_adds_only_what_is_named() {
 }
 
 #[test]
-fn fits_the_toolkit_to_the_driver_and_the_architecture_to_the_toolchains() {
+fn fits_the_toolkit_to_the_driver_and_the_gpu() {
     let Some(machine) = Machine::new() else { return };
     assert!(machine.run(&["--install", "12.2"], &[ONLY_DEFAULT]).status.success());
     let root = machine.variable("CUDA_ROOT", &[ONLY_DEFAULT, ("DRIVER", "12.2")]);
     assert!(root.ends_with("12.2") && Path::new(&root).join("lib/libcublas.so").exists(), "{root}");
 
+    for old_gpu in [("GPU", "7.0"), ("CUDA_COMPUTE_CAP", "sm_70"), ("CUDA_COMPUTE_CAP", "7")] {
+        assert!(machine.variable("CUDA_ROOT", &[ONLY_DEFAULT, old_gpu]).ends_with("12.9"));
+    }
+
     let cap = |setting| machine.variable("CUDA_COMPUTE_CAP", &[ONLY_DEFAULT, setting]);
     assert_eq!(cap(ONLY_DEFAULT), "89");
-    assert_eq!(cap(("LOGSUMEXP_CUDA_TOOLCHAINS", "13.2, 11.1")), "86");
+    assert_eq!(cap(("LOGSUMEXP_CUDA_TOOLCHAINS", "13.2, 11.1")), "89");
     assert_eq!(cap(("CUDA_COMPUTE_CAP", "80")), "80");
+}
+
+#[test]
+fn a_toolkit_that_is_asked_for_replaces_the_users_own() {
+    let Some(machine) = Machine::new() else { return };
+    machine.script("cuda/bin/nvcc", "echo 'release 12.4, V12.4.1'");
+    let home = machine.path("cuda").canonicalize().unwrap();
+    let print = r#"echo "${CUDA_ROOT##*/} ${NVCC##*toolchains/} $CARGO_TARGET_DIR""#;
+    for (release, expected) in
+        [("12.4", "cuda  \n"), ("12.6", "12.6 12.6/bin/nvcc target/cuda-12.6\n")]
+    {
+        let own = ("CUDA_HOME", home.to_str().unwrap());
+        let output = machine.run(&["--toolkit", release, "bash", "-c", print], &[own]);
+        assert_eq!(String::from_utf8_lossy(&output.stdout), expected, "{output:?}");
+    }
+    assert_eq!(machine.releases(), ["12.6"]);
 }
 
 #[test]
@@ -158,6 +189,7 @@ fn mistakes_are_explained() {
         (&["--gpu", "env"], "unknown option '--gpu'"),
         (&["--install", "../x"], "not '../x'"),
         (&["--install", "12..4"], "not '12..4'"),
+        (&["--toolkit", "13"], "not '13'"),
         (&["env"], "micromamba, conda or Python's pip"),
     ] {
         let output = machine.run(arguments, &[]);

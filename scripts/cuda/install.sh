@@ -13,22 +13,22 @@ is_installed() {
     [[ $2 == compiler ]] || [[ -x $prefix/bin/nvcc && -e $(toolkit_root "$prefix")/lib/libcublas.so ]]
 }
 
-# Installs a toolkit that can build candle, and prints its folder. candle ships PTX, so the
-# toolkit must be no newer than $1, the driver's release, if there is a driver.
-install_toolkit() {
-    local driver=$1 release=12.9
-    is_installed "$release" toolkit || [[ $(conda_program) ]] || release=13.2
+# Prints the release to build candle with, for architecture $1 and a driver of release $2, if there
+# is one. candle ships PTX, so the toolkit must be no newer than the driver.
+default_release() {
+    local arch=${1//[!0-9]/} driver=$2 release=13.0
+    ((${arch:-86} >= 20)) || arch+=0 # as in candle, 9 means 90
+    ((${arch:-86} >= 75)) || release=12.9 # CUDA 13 dropped the older GPUs
     if [[ $driver ]] && is_older "$driver" "$release"; then
         release=${driver/12.7/12.6} # a driver's release, but no toolkit's
     fi
-    install_release "$release" toolkit || exit 2
-    echo "$cache/toolchains/$release"
+    echo "$release"
 }
 
-# Installs the releases in a comma-separated list. Paths in it are left to the build.
+# Installs the releases in the comma-separated list $1, except those in the space-separated list $2.
+# $3 is the release of the toolkit in use. Paths in the first list are left to the build.
 install_compilers() {
-    local entries entry release releases=() own_release=''
-    [[ ! ${own:-} ]] || own_release=$(nvcc_release "$own/bin/nvcc")
+    local present=" $2 " own_release=$3 entries entry release releases=()
     IFS=, read -ra entries <<<"${1// /}"
     for entry in "${entries[@]}"; do
         if [[ $entry =~ ^([0-9]+\.[0-9]+)(\.[0-9]+)?$ ]]; then
@@ -41,8 +41,7 @@ install_compilers() {
         fi
     done
     for release in "${releases[@]}"; do
-        [[ $release == "$own_release" || -x /usr/local/cuda-$release/bin/nvcc ]] ||
-            install_release "$release" compiler || return
+        [[ $present == *" $release "* ]] || install_release "$release" compiler || return
     done
 }
 
@@ -73,14 +72,21 @@ from_conda() {
     local release=$1 kind=$2 staging=$3
     local create=("$(conda_program)" create --yes --quiet --override-channels --channel conda-forge)
     if ! is_older "$release" 12.0; then
-        local packages=(cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-nvdisasm)
+        local packages=(cuda-nvcc-tools cuda-nvcc-impl cuda-cudart-dev cuda-nvdisasm cuda-cuobjdump)
         [[ $kind == compiler ]] ||
-            packages+=(cuda-driver-dev cuda-nvrtc-dev libcublas-dev libcurand-dev)
-        "${create[@]}" --prefix "$staging/new" "cuda-version=$release" "${packages[@]}"
+            packages+=(cuda-driver-dev cuda-nvrtc-dev libcublas-dev libcurand-dev cuda-cupti)
+        "${create[@]}" --prefix "$staging/new" "cuda-version=$release" "${packages[@]}" || return
+        # cuBLAS's headers, without its library of half a gigabyte.
+        [[ $kind == toolkit ]] || {
+            "${create[@]}" --no-deps --prefix "$staging/headers" "cuda-version=$release" libcublas-dev &&
+                cp -a "$(toolkit_root "$staging/headers")/include" "$(toolkit_root "$staging/new")"
+        } || echo "going on without cuBLAS's headers"
+    elif [[ $kind == compiler ]] && ! is_older "$release" 11.7 && python3 -m pip --version; then
+        from_wheels "$@" # a thirtieth of the download below
     elif [[ $kind == compiler ]]; then
         # These releases come as 2 GB with no nvcc. Only NVRTC is kept, and no copy of the rest.
         CONDA_PKGS_DIRS=$staging/packages "${create[@]}" --no-deps --prefix "$staging/all" \
-            "cudatoolkit=$release" && keep_nvrtc "$staging/all/lib" "$staging/new"
+            "cudatoolkit=$release" && keep_nvrtc "$release" "$staging/all/lib" "$staging"
     else
         echo "conda-forge has no nvcc before 12.0: update the driver, or install its own toolkit"
         return 1
@@ -89,27 +95,40 @@ from_conda() {
 
 from_wheels() {
     local release=$1 kind=$2 staging=$3 major=${1%%.*}
-    local pip=(python3 -m pip install --quiet --only-binary :all: --target "$staging/all")
+    local pip=(pip_install "$staging/all")
     if ! python3 -m pip --version; then
         echo "this needs micromamba, conda or Python's pip: install one of them"
         return 1
     elif ! is_older "$release" 13.0; then
         # NVIDIA's cuda-toolkit pins each part to the release.
         local parts=nvcc,nvvm,crt,cudart,cccl
-        [[ $kind == compiler ]] || parts+=,nvrtc,cublas,curand
-        "${pip[@]}" "cuda-toolkit[$parts]==$release.*" "nvidia-cuda-nvdisasm==$release.*" &&
+        [[ $kind == compiler ]] || parts+=,nvrtc,cublas,curand,cupti
+        "${pip[@]}" "cuda-toolkit[$parts]==$release.*" "nvidia-cuda-nvdisasm==$release.*" \
+            "nvidia-cuda-cuobjdump==$major.*" &&
             mv "$staging/all/nvidia/cu$major" "$staging/new" && make_linkable "$staging/new"
     elif [[ $kind == compiler ]] && ! is_older "$release" 11.7; then
         "${pip[@]}" "nvidia-cuda-nvrtc-cu$major==$release.*" &&
-            keep_nvrtc "$staging/all/nvidia/cuda_nvrtc/lib" "$staging/new"
+            keep_nvrtc "$release" "$staging/all/nvidia/cuda_nvrtc/lib" "$staging"
     else
         echo "the wheels have nvcc from 13.0 and NVRTC from 11.7: for $release, install micromamba"
         return 1
     fi
 }
 
+# Copies release $1's NVRTC from folder $2 to $3/new, and adds the runtime's headers, such as
+# cuda_fp16.h. Only the wheels have those for 11.x, and releases before 11.7 get 11.7's.
 keep_nvrtc() {
-    mkdir -p "$2/lib" && cp -a "$1"/libnvrtc*.so* "$2/lib"
+    local release=$1 staging=$3
+    mkdir -p "$staging/new/lib" && cp -a "$2"/libnvrtc*.so* "$staging/new/lib" || return
+    ! is_older "$release" 11.7 || release=11.7
+    {
+        pip_install "$staging/headers" --no-deps "nvidia-cuda-runtime-cu${release%%.*}==$release.*" &&
+            mv "$staging/headers/nvidia/cuda_runtime/include" "$staging/new"
+    } || echo "going on without the runtime's headers"
+}
+
+pip_install() {
+    python3 -m pip install --quiet --only-binary :all: --target "$@"
 }
 
 # Wheels are made for running programs. Linking one also takes libraries by their plain names,

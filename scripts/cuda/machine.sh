@@ -38,22 +38,6 @@ is_older() {
     [[ $1 != "$2" ]] && printf '%s\n' "$1" "$2" | sort -VC
 }
 
-nvcc_release() {
-    "$1" --version 2>/dev/null | sed -n 's/.*release \([0-9]*\.[0-9]*\),.*/\1/p' || true
-}
-
-# Prints the folder of the user's own toolkit, or nothing. The order is cuda-toolchains'.
-own_toolkit() {
-    local nvcc root
-    nvcc=$(command -v -- "${NVCC:-nvcc}") || [[ ! ${NVCC:-} ]] ||
-        die "NVCC is '$NVCC', which is not a program"
-    for root in "${CUDA_HOME:-}" "${CUDA_PATH:-}" "${CUDA_ROOT:-}" "${CONDA_PREFIX:-}" \
-        /usr/local/cuda /opt/cuda /usr/lib/cuda; do
-        [[ $nvcc || ! $root || ! -x $root/bin/nvcc ]] || nvcc=$root/bin/nvcc
-    done
-    [[ ! $nvcc ]] || dirname "$(dirname "$(readlink -f "$nvcc")")"
-}
-
 # Prints the folder under toolkit $1 that holds include/ and lib/.
 toolkit_root() {
     local root

@@ -35,6 +35,8 @@ pub enum Error {
         /// The compiler's diagnostics.
         log: String,
     },
+    /// A whole program was asked of NVRTC, which compiles only device code.
+    CannotLink(Toolchain),
     /// NVRTC is needed, but the program never called [`serve_nvrtc`](crate::serve_nvrtc).
     NvrtcNotServed,
     /// A file could not be read, written or run.
@@ -77,7 +79,7 @@ impl fmt::Display for Error {
                 path.display()
             ),
             Self::InvalidArch(text) => {
-                write!(f, "{text:?} is not a GPU architecture: write it like 86, 8.6 or sm_86")
+                write!(f, "{text:?} is not a GPU architecture: write it like 86 or sm_86")
             }
             Self::UnsupportedArch(toolchain, arch) => write!(
                 f,
@@ -92,6 +94,11 @@ impl fmt::Display for Error {
             Self::Compile { toolchain, source, log } => {
                 write!(f, "{toolchain} failed on {}:\n{}", source.display(), log.trim_end())
             }
+            Self::CannotLink(toolchain) => write!(
+                f,
+                "{toolchain} compiles only device code, so it cannot build a program: name a \
+                 toolkit that has nvcc (`scripts/with-cuda --install VERSION` has it from 12.0)"
+            ),
             Self::NvrtcNotServed => {
                 write!(
                     f,

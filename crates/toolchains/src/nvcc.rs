@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use std::process::{self, Command};
 use std::{env, fs};
 
-use crate::toolchain::{CUBIN_FILE, PTX_FILE};
+use crate::toolchain::{CUBIN_FILE, PROGRAM_FILE, PTX_FILE};
 use crate::{Compiler, Error, Job, Toolchain, Version};
 
 /// Asks the program at `path` which release it is.
@@ -31,7 +31,26 @@ fn resolve(path: &Path) -> Result<PathBuf, Error> {
 }
 
 /// Compiles `job`, leaving the results in `scratch`.
-pub(crate) fn run(nvcc: &Path, job: &Job, scratch: &Path) -> Result<process::Output, Error> {
+pub(crate) fn compile(nvcc: &Path, job: &Job, scratch: &Path) -> Result<process::Output, Error> {
+    let mut command = command(nvcc, job, scratch)?;
+    if job.ptx_only {
+        command.args(["--ptx", "-o"]).arg(scratch.join(PTX_FILE));
+    } else {
+        // The kept intermediates include the very PTX that is assembled, named after the stub.
+        command.args(["--cubin", "--keep", "--keep-dir"]).arg(scratch);
+        command.arg("-o").arg(scratch.join(CUBIN_FILE));
+    }
+    run(command)
+}
+
+/// Builds `job` as a program, leaving it in `scratch`.
+pub(crate) fn link(nvcc: &Path, job: &Job, scratch: &Path) -> Result<process::Output, Error> {
+    let mut command = command(nvcc, job, scratch)?;
+    command.arg("-o").arg(scratch.join(PROGRAM_FILE));
+    run(command)
+}
+
+fn command(nvcc: &Path, job: &Job, scratch: &Path) -> Result<Command, Error> {
     // nvcc pastes file names into shell commands, where quotes, `$` and backticks would act. It
     // gets a stub of a fixed name, and the user's file name only as an include.
     let source = std::path::absolute(&job.source).map_err(Error::io(&job.source))?;
@@ -42,18 +61,17 @@ pub(crate) fn run(nvcc: &Path, job: &Job, scratch: &Path) -> Result<process::Out
     fs::write(&stub, include).map_err(Error::io(&stub))?;
 
     let mut command = Command::new(nvcc);
-    command.args(job.arguments().into_iter().map(escape_commas)).arg(&stub);
+    command.arg(&stub).args(job.arguments().into_iter().map(escape_commas)).env("TMPDIR", scratch);
     if let Some(host_compiler) = env::var_os("NVCC_CCBIN").filter(|name| !name.is_empty()) {
-        command.arg("-ccbin").arg(host_compiler);
+        // As in candle, naming a host compiler overrides nvcc's check of its version.
+        command.arg("-allow-unsupported-compiler").arg("-ccbin").arg(host_compiler);
     }
-    if job.ptx_only {
-        command.args(["--ptx", "-o"]).arg(scratch.join(PTX_FILE));
-    } else {
-        // The kept intermediates include the very PTX that is assembled, named after the stub.
-        command.args(["--cubin", "--keep", "--keep-dir"]).arg(scratch);
-        command.arg("-o").arg(scratch.join(CUBIN_FILE));
-    }
-    let mut output = command.env("TMPDIR", scratch).output().map_err(Error::io(nvcc))?;
+    Ok(command)
+}
+
+/// nvcc prints diagnostics on both streams. They are gathered in `stderr`.
+fn run(mut command: Command) -> Result<process::Output, Error> {
+    let mut output = command.output().map_err(Error::io(Path::new(command.get_program())))?;
     output.stderr.append(&mut output.stdout);
     Ok(output)
 }

@@ -55,7 +55,7 @@ pub(crate) fn probe(dir: &Path) -> Option<Toolchain> {
 }
 
 /// Compiles `job` in a child process, leaving the results in `scratch`.
-pub(crate) fn run(library: &Path, job: &Job, scratch: &Path) -> Result<process::Output, Error> {
+pub(crate) fn compile(library: &Path, job: &Job, scratch: &Path) -> Result<process::Output, Error> {
     if !SERVED.load(Ordering::Relaxed) {
         return Err(Error::NvrtcNotServed);
     }

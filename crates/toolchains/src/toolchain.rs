@@ -1,5 +1,5 @@
 use std::path::{Path, PathBuf};
-use std::{fmt, fs};
+use std::{fmt, fs, process};
 
 use crate::scratch::Scratch;
 use crate::{Error, Job, Output, nvcc, nvrtc};
@@ -7,6 +7,7 @@ use crate::{Error, Job, Output, nvcc, nvrtc};
 /// What each compiler's output is called in its scratch folder.
 pub(crate) const CUBIN_FILE: &str = "output.cubin";
 pub(crate) const PTX_FILE: &str = "output.ptx";
+pub(crate) const PROGRAM_FILE: &str = "output.exe";
 
 /// A CUDA release, such as 12.9.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -81,14 +82,10 @@ impl Toolchain {
         check_readable(&job.source)?;
         let scratch = Scratch::new(job.scratch_parent.as_deref())?;
         let run = match self.compiler {
-            Compiler::Nvcc => nvcc::run(&self.path, job, scratch.path())?,
-            Compiler::Nvrtc => nvrtc::run(&self.path, job, scratch.path())?,
+            Compiler::Nvcc => nvcc::compile(&self.path, job, scratch.path())?,
+            Compiler::Nvrtc => nvrtc::compile(&self.path, job, scratch.path())?,
         };
-        let log = String::from_utf8_lossy(&run.stderr).into_owned();
-        if !run.status.success() {
-            let log = if log.trim().is_empty() { run.status.to_string() } else { log };
-            return Err(self.diagnose(job, log));
-        }
+        let log = self.check(job, &run)?;
         let read = |name| {
             let path = scratch.path().join(name);
             fs::read(&path).map_err(Error::io(&path))
@@ -96,6 +93,36 @@ impl Toolchain {
         let cubin = if job.ptx_only { Vec::new() } else { read(CUBIN_FILE)? };
         let ptx = String::from_utf8_lossy(&read(PTX_FILE)?).trim_end_matches('\0').to_owned();
         Ok(Output { cubin, ptx, log })
+    }
+
+    /// Builds a source that has a `main()` into the executable `program`, with the CUDA runtime
+    /// linked statically, and returns the warnings. The job's flags may name libraries and further
+    /// files. Only nvcc can do this.
+    ///
+    /// ```no_run
+    /// use cuda_toolchains::{Job, find_default};
+    ///
+    /// find_default()?.link(&Job::new("gemm.cu").flag("-lcublas"), "gemm".as_ref())?;
+    /// # Ok::<(), cuda_toolchains::Error>(())
+    /// ```
+    pub fn link(&self, job: &Job, program: &Path) -> Result<String, Error> {
+        if self.compiler == Compiler::Nvrtc {
+            return Err(Error::CannotLink(self.clone()));
+        }
+        check_readable(&job.source)?;
+        let scratch = Scratch::new(job.scratch_parent.as_deref())?;
+        let log = self.check(job, &nvcc::link(&self.path, job, scratch.path())?)?;
+        fs::copy(scratch.path().join(PROGRAM_FILE), program).map_err(Error::io(program))?;
+        Ok(log)
+    }
+
+    /// The warnings of a run that succeeded.
+    fn check(&self, job: &Job, run: &process::Output) -> Result<String, Error> {
+        let log = String::from_utf8_lossy(&run.stderr).into_owned();
+        if run.status.success() {
+            return Ok(log);
+        }
+        Err(self.diagnose(job, if log.trim().is_empty() { run.status.to_string() } else { log }))
     }
 
     /// Tells faults of the installation, which have a remedy, from faults in the source.

@@ -87,6 +87,34 @@ fn faults_are_told_apart() {
 }
 
 #[test]
+fn nvcc_links_a_program_and_nvrtc_says_that_it_cannot() {
+    let dir = TempDir::new().unwrap();
+    let main = "int main() { int v = 0; cudaRuntimeGetVersion(&v); return v / 1000; }";
+    let job = Job::new(write(&dir, "main.cu", &format!("{KERNEL}{main}")));
+    let (all, program) = (toolchains(), dir.path().join("a $program"));
+    let newest = |compiler| all.iter().rfind(|toolchain| toolchain.compiler() == compiler);
+    if let Some(nvcc) = newest(Compiler::Nvcc) {
+        nvcc.link(&job, &program).unwrap_or_else(|error| panic!("{error}"));
+        let bytes = fs::read(&program).unwrap();
+        assert!(bytes.starts_with(b"\x7fELF") && bytes.windows(10).any(|w| w == b".nv_fatbin"));
+    }
+    if let Some(nvrtc) = newest(Compiler::Nvrtc) {
+        assert!(matches!(nvrtc.link(&job, &program), Err(Error::CannotLink(_))));
+    }
+}
+
+#[test]
+fn every_toolchain_has_the_half_precision_header() {
+    let dir = TempDir::new().unwrap();
+    let source = "#include <cuda_fp16.h>\n__global__ void f(half* x) { *x = __hmul(*x, *x); }\n";
+    let job = Job::new(write(&dir, "half.cu", source)).ptx_only();
+    for toolchain in toolchains() {
+        let output = toolchain.compile(&job).unwrap_or_else(|error| panic!("{error}"));
+        assert!(output.ptx.contains("mul.f16"), "{toolchain}");
+    }
+}
+
+#[test]
 fn selects_by_version_and_by_path() {
     let all = toolchains();
     for toolchain in &all {
