@@ -22,7 +22,7 @@ use std::sync::{Arc, Mutex};
 /// What an emulated device claims to be. The default is an RTX 3090 with a CUDA 13.2 driver.
 #[derive(Clone, Copy, Debug)]
 pub struct Settings {
-    /// Decides which cubins and PTX load. The launch limits stay those of sm_86.
+    /// Decides which cubins and PTX load, and a multiprocessor's threads and shared memory.
     pub compute_capability: (i32, i32),
     /// What `cuDriverGetVersion` reports while this device's context is current.
     pub driver_version: i32,

@@ -3,6 +3,7 @@
 use super::call::{Out, put, traced, untraced};
 use super::graph::Captures;
 use super::handles::Handle;
+use super::occupancy::Multiprocessor;
 use crate::fault::{Result, Status, bail, ensure, fault};
 use crate::memory::Heap;
 use cuda_emulator_control::abi::Observer;
@@ -12,13 +13,12 @@ use std::ffi::c_char;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{LazyLock, Mutex, RwLock};
 
-/// The limits of sm_86.
+/// The limits that every architecture shares.
 pub mod limits {
     pub const THREADS: u32 = 1024;
     pub const BLOCK: [u32; 3] = [1024, 1024, 64];
     pub const GRID: [u32; 3] = [i32::MAX as u32, 65_535, 65_535];
     pub const SHARED_BYTES: usize = 48 << 10;
-    pub const SHARED_BYTES_OPTED_IN: usize = 99 << 10;
     pub const REGISTERS: u32 = 64 << 10;
     /// Drivers since 12.1 take more, but older ones do not.
     pub const PARAMETER_BYTES: usize = 4096;
@@ -70,8 +70,13 @@ impl Device {
         Ok(())
     }
 
+    pub fn multiprocessor(&self) -> Multiprocessor {
+        Multiprocessor::of(self.settings.compute_capability)
+    }
+
     /// By the numbers of `CUdevice_attribute`.
     fn attribute(&self, attribute: usize) -> Result<i32> {
+        let sm = self.multiprocessor();
         Ok(match attribute {
             1 => limits::THREADS as i32,
             2..=4 => limits::BLOCK[attribute - 2] as i32,
@@ -82,13 +87,13 @@ impl Device {
             13 => 1_395_000, // Clock, in kHz.
             16 => 82,        // Multiprocessors.
             38 => 6 << 20,   // L2 cache.
-            39 => 1536,      // Threads of a multiprocessor.
+            39 => sm.threads as i32,
             75 => self.settings.compute_capability.0,
             76 => self.settings.compute_capability.1,
-            81 => 100 << 10, // Shared memory of a multiprocessor.
-            97 => limits::SHARED_BYTES_OPTED_IN as i32,
-            106 => 16, // Blocks of a multiprocessor.
-            115 => 1,  // Has stream-ordered allocation.
+            81 => sm.shared_bytes as i32,
+            97 => sm.shared_bytes_per_block() as i32,
+            106 => sm.blocks as i32,
+            115 => 1, // Has stream-ordered allocation.
             _ => bail!(NotSupported, "unknown device attribute {attribute}"),
         })
     }

@@ -9,5 +9,6 @@ pub mod handles;
 pub mod launch;
 pub mod memory;
 pub mod module;
+pub mod occupancy;
 pub mod stream;
 mod unsupported;

@@ -99,10 +99,14 @@ pub struct Function {
 impl Function {
     /// Each of a multiprocessor's four schedulers has a quarter of its registers, and gives them
     /// to a warp 256 at a time.
-    pub fn max_threads(&self) -> u32 {
+    pub fn warps_by_registers(&self) -> u32 {
         let warp_registers =
             (self.registers.unwrap_or(1).max(1) * WARP as u32).next_multiple_of(256);
-        let by_registers = limits::REGISTERS / 4 / warp_registers * 4 * WARP as u32;
+        limits::REGISTERS / 4 / warp_registers * 4
+    }
+
+    pub fn max_threads(&self) -> u32 {
+        let by_registers = self.warps_by_registers() * WARP as u32;
         by_registers.min(self.kernel.max_threads.unwrap_or(u32::MAX)).min(limits::THREADS)
     }
 }
@@ -213,7 +217,8 @@ pub extern "C" fn cuFuncGetAttribute(value: Out<i32>, attribute: u32, function: 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuFuncSetAttribute(function: Handle, attribute: u32, value: i32) -> Status {
     untraced("cuFuncSetAttribute", || {
-        let room = limits::SHARED_BYTES_OPTED_IN - FUNCTIONS.get(function)?.kernel.shared_bytes;
+        let Function { device, kernel, .. } = FUNCTIONS.get(function)?;
+        let room = device.multiprocessor().shared_bytes_per_block() - kernel.shared_bytes;
         match attribute {
             MAX_DYNAMIC_SHARED_BYTES => {
                 ensure!(

@@ -23,7 +23,7 @@ unsupported! {
     cuMemAllocFromPoolAsync cuMemAllocManaged cuMemFreeHost cuMemHostAlloc cuMemPoolCreate
     cuMemPoolDestroy cuMemPoolGetAttribute cuMemPoolSetAttribute cuMemPoolTrimTo
     cuMemPrefetchAsync_v2 cuModuleGetGlobal_v2 cuModuleLoad cuOccupancyAvailableDynamicSMemPerBlock
-    cuOccupancyMaxActiveBlocksPerMultiprocessor cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags
+    cuOccupancyMaxActiveBlocksPerMultiprocessor
     cuOccupancyMaxActiveClusters cuOccupancyMaxPotentialBlockSize
     cuOccupancyMaxPotentialBlockSizeWithFlags cuOccupancyMaxPotentialClusterSize
     cuStreamAttachMemAsync

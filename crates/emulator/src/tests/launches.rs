@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::driver::module::{MAX_DYNAMIC_SHARED_BYTES, cuFuncSetAttribute};
+use crate::driver::occupancy::cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags as occupancy;
 use Status::{IllegalAddress, InvalidHandle, InvalidValue};
 
 const NULL_POINTER: [*const u8; 1] = [(&0u64 as *const u64).cast()];
@@ -53,6 +54,22 @@ fn shared_memory_past_the_limits() -> Result {
     assert_fails(allow(99 << 10), InvalidValue, "over the limit");
     allow(98 << 10)?;
     launch(98 << 10)
+}
+
+#[test]
+fn occupancy_follows_the_architecture() -> Result {
+    // Blocks of 32 threads, of 256, and of 256 with 32 KB of shared memory.
+    for (compute_capability, expected) in
+        [((7, 5), [16, 4, 2]), ((8, 6), [16, 6, 3]), ((9, 0), [32, 8, 6])]
+    {
+        open_with(Settings { compute_capability, ..Settings::default() });
+        let kernel =
+            kernel_of(load(".version 7.1\n.target sm_75\n.address_size 64\n.entry k() {}")?)?;
+        let blocks = |threads, bytes| get(|out| occupancy(out, kernel, threads, bytes, 0));
+        assert_eq!([blocks(32, 0)?, blocks(256, 0)?, blocks(256, 32 << 10)?], expected);
+        assert_eq!(blocks(256, 60 << 10)?, 0, "the kernel has not been allowed over 48 KB");
+    }
+    Ok(())
 }
 
 #[test]
