@@ -2,13 +2,19 @@
 
 mod compile;
 mod settings;
+mod signatures;
 mod sources;
+mod store;
 mod table;
 
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 use settings::Settings;
+use store::Store;
+
+/// Where in `OUT_DIR` the cubins and the PTX go.
+const COMPILED_FOLDER: &str = "compiled";
 
 /// Errors here are only ever shown.
 type Result<T> = std::result::Result<T, String>;
@@ -32,8 +38,9 @@ fn try_build() -> Result<()> {
     }
     let settings = Settings::from_env()?;
     let units = sources::units(&cargo_path("CARGO_MANIFEST_DIR")?.join("kernels"))?;
-    compile::update(&settings, &units, &out_dir)?;
-    write(&table_path, table::render(&settings, &units))
+    let store = Store::open(out_dir.join(COMPILED_FOLDER))?;
+    let compiled = compile::update(&settings, &units, &store)?;
+    write(&table_path, table::render(&compiled, &store)?)
 }
 
 fn cargo_path(variable: &str) -> Result<PathBuf> {

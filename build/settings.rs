@@ -1,50 +1,78 @@
 //! What the environment asks for.
 
+use std::collections::BTreeSet;
 use std::env;
 use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::PathBuf;
+use std::process::Command;
 
 use cuda_toolchains::{Arch, Error, Toolchain};
 
 use super::Result;
 
 pub const TOOLCHAINS_VARIABLE: &str = "LOGSUMEXP_CUDA_TOOLCHAINS";
-pub const ARCH_VARIABLE: &str = "CUDA_COMPUTE_CAP";
+const ARCHS_VARIABLE: &str = "LOGSUMEXP_CUDA_ARCHS";
+const CACHE_VARIABLE: &str = "LOGSUMEXP_CUDA_CACHE";
+const CANDLE_ARCH_VARIABLE: &str = "CUDA_COMPUTE_CAP";
 
 /// The oldest architecture that every toolchain from 11.1 to 13 has.
-const PORTABLE_ARCH: Arch = Arch::new(75);
+const PORTABLE_ARCH: u32 = 75;
 
 pub struct Settings {
     /// Oldest first.
     pub toolchains: Vec<Toolchain>,
-    pub cubin_arch: Arch,
-    /// PTX runs on this architecture and on later ones.
-    pub ptx_arch: Arch,
+    /// Each toolchain builds those of these architectures that it has.
+    pub archs: BTreeSet<u32>,
+    /// Those that at least one toolchain must have, each with the variable that decides it.
+    pub required: Vec<(u32, &'static str)>,
+    /// A folder in which builds share compiled units.
+    pub cache: Option<PathBuf>,
     pub jobs: usize,
 }
 
 impl Settings {
     pub fn from_env() -> Result<Self> {
         // Like candle, this leaves PATH unwatched: it differs between an editor and a shell.
-        for name in cuda_toolchains::ENVIRONMENT.iter().chain(&[TOOLCHAINS_VARIABLE, ARCH_VARIABLE])
-        {
+        let ours = [TOOLCHAINS_VARIABLE, ARCHS_VARIABLE, CANDLE_ARCH_VARIABLE];
+        for name in cuda_toolchains::ENVIRONMENT.iter().chain(&ours) {
             println!("cargo::rerun-if-env-changed={name}");
         }
-        let (cubin_arch, ptx_arch) = match variable(ARCH_VARIABLE)? {
-            // The GPU is unknown, and may be older than the cubin's.
-            None => (Arch::default(), PORTABLE_ARCH),
-            Some(text) => {
-                let arch: Arch = text.parse().map_err(|e| format!("{ARCH_VARIABLE}: {e}"))?;
-                // A suffix as in sm_90a adds nothing that we use, and ties the PTX to one GPU.
-                (Arch::new(arch.number()), Arch::new(arch.number()))
-            }
-        };
+        let candle_arch = candle_arch()?;
+        let mut required = Vec::from_iter(candle_arch.map(|arch| (arch, CANDLE_ARCH_VARIABLE)));
+        let list = variable(ARCHS_VARIABLE)?.unwrap_or_default();
+        for entry in list.split(',').filter(|entry| !entry.trim().is_empty()) {
+            required.push((parse_arch(entry, ARCHS_VARIABLE)?, ARCHS_VARIABLE));
+        }
+        // An unknown GPU may be older than sm_86.
+        let usual = [Arch::default().number(), candle_arch.unwrap_or(PORTABLE_ARCH)];
+        let archs = required.iter().map(|(arch, _)| *arch).chain(usual).collect();
+
         let toolchains = toolchains(variable(TOOLCHAINS_VARIABLE)?.as_deref())?;
         for toolchain in &toolchains {
             println!("cargo::rerun-if-changed={}", toolchain.path().display());
         }
+        let cache = env::var_os(CACHE_VARIABLE).filter(|dir| !dir.is_empty()).map(PathBuf::from);
         let jobs = variable("NUM_JOBS")?.and_then(|jobs| jobs.parse().ok()).unwrap_or(1);
-        Ok(Self { toolchains, cubin_arch, ptx_arch, jobs })
+        Ok(Self { toolchains, archs, required, cache, jobs })
     }
+}
+
+/// The architecture that candle builds for: the variable's, or else the first GPU's.
+fn candle_arch() -> Result<Option<u32>> {
+    if let Some(text) = variable(CANDLE_ARCH_VARIABLE)? {
+        return parse_arch(&text, CANDLE_ARCH_VARIABLE).map(Some);
+    }
+    let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
+    let answer = Command::new("nvidia-smi").args(query).output().ok();
+    Ok(answer.filter(|answer| answer.status.success()).and_then(|answer| {
+        let first: Arch = String::from_utf8_lossy(&answer.stdout).lines().next()?.parse().ok()?;
+        Some(first.number())
+    }))
+}
+
+/// Drops a suffix as in `sm_90a`, which adds nothing that we use and ties the PTX to one GPU.
+fn parse_arch(text: &str, variable: &str) -> Result<u32> {
+    text.parse().map(Arch::number).map_err(|error| format!("{variable}: {error}"))
 }
 
 /// The user's own toolchain, and those that `list` names.
@@ -67,11 +95,6 @@ fn toolchains(list: Option<&str>) -> Result<Vec<Toolchain>> {
     }
     toolchains.sort_by_key(Toolchain::version);
     Ok(toolchains)
-}
-
-/// A toolchain's folder in `OUT_DIR`. Two toolchains may share a release.
-pub fn folder(toolchain: &Toolchain) -> String {
-    format!("{}-{:016x}", toolchain.version(), hash(toolchain))
 }
 
 pub fn hash(value: impl Hash) -> u64 {

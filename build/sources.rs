@@ -11,7 +11,7 @@ use super::{Result, about};
 pub struct Unit {
     pub name: String,
     pub path: PathBuf,
-    /// Changes with the file, and with any header that it reaches.
+    /// Changes with the file and with any header that it reaches, but not with their folder.
     pub fingerprint: u64,
 }
 
@@ -27,7 +27,8 @@ pub fn units(dir: &Path) -> Result<Vec<Unit>> {
         if let Some(name) = name.filter(|name| !name.starts_with('.')) {
             let mut files = BTreeMap::new();
             read_with_headers(&path, &mut files)?;
-            units.push(Unit { name: name.to_owned(), path, fingerprint: hash(files) });
+            let fingerprint = hash(files.values().collect::<Vec<_>>());
+            units.push(Unit { name: name.to_owned(), path, fingerprint });
         }
     }
     units.sort_by(|a, b| a.name.cmp(&b.name));

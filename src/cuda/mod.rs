@@ -3,9 +3,13 @@
 //! The ops run on `Device::Cuda` with no further setup. This module is for choosing among compilers.
 
 #[cfg(feature = "cuda")]
+pub(crate) mod driver;
+#[cfg(feature = "cuda")]
 mod launch;
 mod variants;
 
+#[cfg(feature = "cuda")]
+pub use driver::{Code, LoadError, default_variant};
 #[cfg(feature = "cuda")]
 pub(crate) use launch::{backward, forward, patches};
 pub use variants::{Variant, variants};

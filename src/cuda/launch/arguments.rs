@@ -3,33 +3,18 @@
 //! Every count is a `u32`, which holds any that [`Problem`](crate::problem::Problem) accepts.
 
 use candle_core::DType;
-use cudarc::driver::DeviceRepr;
 
-/// A device address; 0 is null.
-pub(super) type Address = u64;
-
-/// Declares structs with C's layout, as kernel arguments.
-macro_rules! arguments {
-    ($($(#[$doc:meta])* $name:ident { $($field:ident: $type:ty),+ $(,)? })+) => {$(
-        $(#[$doc])*
-        #[derive(Clone, Copy, Debug, Default)]
-        #[repr(C)]
-        pub(super) struct $name { $(pub $field: $type),+ }
-
-        // SAFETY: plain integers in C's layout.
-        unsafe impl DeviceRepr for $name {}
-    )+};
-}
+use crate::cuda::driver::{Address, arguments};
 
 arguments! {
     /// Strides are for samples, channels and positions.
-    Input { data: Address, strides: [u32; 3], unused: u32 }
+    pub(super) Input { data: Address, strides: [u32; 3], unused: u32 }
 
     /// Strides are for outputs and inputs.
-    Matrix { data: Address, strides: [u32; 2] }
+    pub(super) Matrix { data: Address, strides: [u32; 2] }
 
     /// The temperatures hold the bits of the type that the kernel computes in.
-    Problem {
+    pub(super) Problem {
         lower: Input,
         upper: Input,
         weight: Matrix,
@@ -49,15 +34,15 @@ arguments! {
     }
 
     /// `entries` sums, each cut into `parts` runs of `length` addends. `team` lanes share a run.
-    Split { entries: u32, parts: u32, length: u32, team: u32 }
+    pub(super) Split { entries: u32, parts: u32, length: u32, team: u32 }
 
     /// For both ends of `x`, or for the weight and the bias.
-    Pair { of: [Address; 2] }
+    pub(super) Pair { of: [Address; 2] }
 
     /// The gradients of the inputs or those of the weights, and the blocks that work on them.
-    Side { split: Split, parts: Pair, blocks: u32, unused: u32 }
+    pub(super) Side { split: Split, parts: Pair, blocks: u32, unused: u32 }
 
-    BackwardGrid {
+    pub(super) BackwardGrid {
         outputs: u32,
         output_parts: u32,
         row_tiles: u32,
@@ -66,9 +51,9 @@ arguments! {
     }
 
     /// Innermost axis first.
-    Layout { strides: [u64; MAX_RANK], sizes: [u32; MAX_RANK] }
+    pub(super) Layout { strides: [u64; MAX_RANK], sizes: [u32; MAX_RANK] }
 
-    Window {
+    pub(super) Window {
         strides: [u64; 4],
         image: [u32; 2],
         kernel: [u32; 2],

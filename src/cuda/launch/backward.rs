@@ -4,11 +4,11 @@ use candle_core::{Result, Storage, Tensor};
 
 use super::arguments::{Pair, Side, computed_in};
 use super::kernels::{
-    BACKWARD_FINISH, BACKWARD_GAINS, BACKWARD_ROWS, BACKWARD_TILES, Queue, THREADS,
+    BACKWARD_FINISH, BACKWARD_GAINS, BACKWARD_ROWS, BACKWARD_TILES, THREADS, grid,
 };
-use super::memory::{Borrows, Contents};
 use super::operands::with_problem;
 use super::plan::{self, BackwardPlan, Teams};
+use crate::cuda::driver::{Borrows, Contents, Stream};
 use crate::problem::{Gradients, Needs, Operands, Problem};
 
 pub(crate) fn backward(
@@ -18,57 +18,60 @@ pub(crate) fn backward(
     grad: &Tensor,
     needs: Needs,
 ) -> Result<Gradients> {
-    let queue = Queue::of(&operands.lower, &problem.options)?;
+    let stream = Stream::of(&operands.lower, problem.options.variant)?;
     let wanted = [problem.ends * usize::from(needs.input), 2 * usize::from(needs.weights)];
     let lens = [problem.input_len(), problem.weight_len()];
     if lens.contains(&0) {
         let [inputs, weights] = [0, 1].map(|side| {
             pair(wanted[side], || {
-                queue.allocate(GRADIENT, problem.dtype, lens[side], Contents::Zeros)
+                stream.allocate(GRADIENT, problem.dtype, lens[side], Contents::Zeros)
             })
         });
         return Ok(gradients(inputs?, weights?));
     }
 
     let real = computed_in(problem.dtype);
-    let BackwardPlan { tiles, sides } = plan::backward(problem, needs, queue.multiprocessors()?);
+    let BackwardPlan { tiles, sides } = plan::backward(problem, needs, stream.gpu().sm_count);
     let weights_start = if tiles.is_some() { Contents::Zeros } else { Contents::Unwritten };
-    let mut inputs = Sums::new(&queue, problem, wanted[0], sides[0], Contents::Unwritten)?;
-    let mut weights = Sums::new(&queue, problem, wanted[1], sides[1], weights_start)?;
-    let gains = || queue.allocate("the gains", real, saved.elem_count(), Contents::Unwritten);
+    let mut inputs = Sums::new(&stream, problem, wanted[0], sides[0], Contents::Unwritten)?;
+    let mut weights = Sums::new(&stream, problem, wanted[1], sides[1], weights_start)?;
+    let gains = || stream.allocate("the gains", real, saved.elem_count(), Contents::Unwritten);
     let (mut gains, mut tile_gains) = (gains()?, tiles.map(|_| gains()).transpose()?);
     {
         let [saved, grad] = [saved, grad].map(Tensor::storage_and_layout);
-        let borrows = queue.borrows();
+        let borrows = stream.borrows();
         let (saved, grad) = (borrows.read(&saved.0, saved.1)?, borrows.read(&grad.0, grad.1)?);
         let (gains, tile_gains) =
             (borrows.write(&mut gains)?, borrows.write_optional(&mut tile_gains)?);
         let (x, w) = (inputs.lend(&borrows)?, weights.lend(&borrows)?);
-        let real = real.as_str();
-        let blocks = |x: Side, w: Side| x.blocks as usize + w.blocks as usize;
+        let blocks = |x: Side, w: Side| grid(x.blocks as usize + w.blocks as usize);
 
         // SAFETY: the buffers have the sizes that the plan and `p` give the kernels.
-        with_problem(&queue, problem, operands, |p| unsafe {
+        with_problem(&stream, problem, operands, |p| unsafe {
             let gain_blocks = problem.output_len().div_ceil(THREADS);
-            queue.launch(
-                (BACKWARD_GAINS, real),
-                gain_blocks,
+            stream.launch(
+                &BACKWARD_GAINS.of(real),
+                grid(gain_blocks),
                 (p, saved, grad, gains, tile_gains),
             )?;
             match tiles {
-                Some((grid, blocks)) => {
-                    let suffix = format!("{}_{}", problem.op_name(), needs_name(needs));
-                    let arguments = (p, grid, tile_gains, x.summing.parts, w.summing.parts);
-                    queue.launch((BACKWARD_TILES, &suffix), blocks, arguments)?;
+                Some((tiles, blocks)) => {
+                    let kernel = BACKWARD_TILES[problem.ends - 1][needs_index(needs)];
+                    let arguments = (p, tiles, tile_gains, x.summing.parts, w.summing.parts);
+                    stream.launch(&kernel, grid(blocks), arguments)?;
                 }
                 None => {
                     let arguments = (p, gains, x.summing, w.summing);
-                    queue.launch((BACKWARD_ROWS, real), blocks(x.summing, w.summing), arguments)?;
+                    stream.launch(
+                        &BACKWARD_ROWS.of(real),
+                        blocks(x.summing, w.summing),
+                        arguments,
+                    )?;
                 }
             }
             let arguments =
                 (p, gains, x.merging, w.merging, tiles.is_some().into(), x.totals, w.totals);
-            queue.launch((BACKWARD_FINISH, real), blocks(x.merging, w.merging), arguments)
+            stream.launch(&BACKWARD_FINISH.of(real), blocks(x.merging, w.merging), arguments)
         })?;
     }
     Ok(gradients(inputs.totals, weights.totals))
@@ -87,11 +90,11 @@ fn gradients([lower, upper]: Buffers, [weight, bias]: Buffers) -> Gradients {
     Gradients { lower, upper, weight, bias }
 }
 
-fn needs_name(needs: Needs) -> &'static str {
+fn needs_index(needs: Needs) -> usize {
     match (needs.input, needs.weights) {
-        (true, true) => "both",
-        (true, false) => "inputs",
-        (false, _) => "weights",
+        (true, true) => 0,
+        (true, false) => 1,
+        (false, _) => 2,
     }
 }
 
@@ -113,7 +116,7 @@ struct LentSums {
 
 impl Sums {
     fn new(
-        queue: &Queue,
+        stream: &Stream,
         problem: &Problem,
         count: usize,
         teams: Teams,
@@ -122,10 +125,11 @@ impl Sums {
         let (real, len) = (computed_in(problem.dtype), teams.split.entries as usize);
         let in_place = teams.split.parts == 1 && real == problem.dtype;
         let totals_start = if in_place { start } else { Contents::Unwritten };
-        let part = || queue.allocate("partial sums", real, len * teams.split.parts as usize, start);
+        let part =
+            || stream.allocate("partial sums", real, len * teams.split.parts as usize, start);
         Ok(Self {
             teams,
-            totals: pair(count, || queue.allocate(GRADIENT, problem.dtype, len, totals_start))?,
+            totals: pair(count, || stream.allocate(GRADIENT, problem.dtype, len, totals_start))?,
             parts: pair(if in_place { 0 } else { count }, part)?,
         })
     }

@@ -4,8 +4,6 @@ mod arguments;
 mod backward;
 mod forward;
 mod kernels;
-mod memory;
-mod modules;
 mod operands;
 pub(crate) mod patches;
 mod plan;

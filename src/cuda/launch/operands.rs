@@ -3,26 +3,30 @@
 use candle_core::{DType, Layout, Result, Tensor};
 
 use super::arguments::{self, Input, MAX_RANK, Matrix, dtype_code};
-use super::kernels::{COPY, Queue, THREADS};
-use super::memory::Contents;
+use super::kernels::{COPY, THREADS};
+use crate::cuda::driver::{Contents, Grid, Stream};
 use crate::problem::{Operands, Problem, untracked};
 
 /// Calls `launches` with the kernels' first argument, which is valid until it returns.
 pub(super) fn with_problem(
-    queue: &Queue,
+    stream: &Stream,
     problem: &Problem,
     operands: &Operands,
     launches: impl FnOnce(arguments::Problem) -> Result<()>,
 ) -> Result<()> {
-    let lower = addressable(queue, &operands.lower)?;
+    let lower = addressable(stream, &operands.lower)?;
     let upper = match &operands.upper {
-        Some(upper) => addressable(queue, upper)?,
+        Some(upper) => addressable(stream, upper)?,
         None => lower.clone(),
     };
-    let all =
-        [lower, upper, addressable(queue, &operands.weight)?, addressable(queue, &operands.bias)?];
+    let all = [
+        lower,
+        upper,
+        addressable(stream, &operands.weight)?,
+        addressable(stream, &operands.bias)?,
+    ];
     let storages = all.each_ref().map(|(tensor, _)| tensor.storage_and_layout());
-    let borrows = queue.borrows();
+    let borrows = stream.borrows();
     let [lower, upper, weight, bias] = std::array::from_fn(|k| {
         let data = borrows.read(&storages[k].0, storages[k].1);
         data.map(|data| Input { data, strides: all[k].1, unused: 0 })
@@ -53,10 +57,10 @@ pub(super) fn with_problem(
 }
 
 /// The tensor, or a copy of it if need be, and its [`three_strides`].
-fn addressable(queue: &Queue, tensor: &Tensor) -> Result<(Tensor, [u32; 3])> {
+fn addressable(stream: &Stream, tensor: &Tensor) -> Result<(Tensor, [u32; 3])> {
     match three_strides(tensor.layout()) {
         Some(strides) => Ok((tensor.clone(), strides)),
-        None => addressable(queue, &contiguous_copy(queue, tensor)?),
+        None => addressable(stream, &contiguous_copy(stream, tensor)?),
     }
 }
 
@@ -80,21 +84,21 @@ fn three_strides(layout: &Layout) -> Option<[u32; 3]> {
 }
 
 /// Unlike `Tensor::contiguous`, this uploads nothing.
-fn contiguous_copy(queue: &Queue, tensor: &Tensor) -> Result<Tensor> {
+fn contiguous_copy(stream: &Stream, tensor: &Tensor) -> Result<Tensor> {
     let (dtype, count) = (tensor.dtype(), tensor.elem_count());
     let mut layout = arguments::Layout { strides: [0; MAX_RANK], sizes: [1; MAX_RANK] };
     let axes = tensor.dims().iter().zip(tensor.stride()).filter(|(size, _)| **size > 1);
     for (axis, (&size, &stride)) in axes.rev().enumerate() {
         (layout.sizes[axis], layout.strides[axis]) = (size as u32, stride as u64);
     }
-    let mut copy = queue.allocate("a copy of an argument", dtype, count, Contents::Unwritten)?;
+    let mut copy = stream.allocate("a copy of an argument", dtype, count, Contents::Unwritten)?;
     {
         let (storage, source) = tensor.storage_and_layout();
-        let borrows = queue.borrows();
+        let borrows = stream.borrows();
         let (from, to) = (borrows.read(&storage, source)?, borrows.write(&mut copy)?);
         let arguments = (layout, count as u32, dtype.size_in_bytes() as u32, from, to);
         // SAFETY: the kernel reads the tensor's own layout, and writes `count` elements.
-        unsafe { queue.launch((COPY, "strided"), count.div_ceil(THREADS), arguments) }?;
+        unsafe { stream.launch(&COPY, Grid::covering(count, THREADS), arguments) }?;
     }
     Ok(untracked(copy, tensor.shape()))
 }

@@ -2,10 +2,10 @@
 
 use candle_core::{Result, Tensor};
 
-use super::arguments::{self, Address, computed_in, dtype_code};
-use super::kernels::{Family, GATHER_PATCHES, Queue, SUM_PATCHES, THREADS};
-use super::memory::Contents;
+use super::arguments::{self, computed_in, dtype_code};
+use super::kernels::{GATHER_PATCHES, SUM_PATCHES, THREADS, Twins};
 use crate::Options;
+use crate::cuda::driver::{Address, Contents, Grid, Stream};
 use crate::problem::{Window, untracked};
 
 /// `[N, C, H, W]` in any layout to `[N, C·KH·KW, OH, OW]`.
@@ -26,17 +26,17 @@ pub(crate) fn sum(patches: &Tensor, window: &Window, options: &Options) -> Resul
 
 /// Runs a kernel with a thread for each element of its result.
 fn map(
-    family: Family<(arguments::Window, Address, Address)>,
+    kernels: Twins<(arguments::Window, Address, Address)>,
     source: &Tensor,
     shape: [usize; 4],
     channels: usize,
     window: &Window,
     options: &Options,
 ) -> Result<Tensor> {
-    let queue = Queue::of(source, options)?;
+    let stream = Stream::of(source, options.variant)?;
     let (dtype, count) = (source.dtype(), shape.iter().product());
     let mut result =
-        queue.allocate("a convolution's patches", dtype, count, Contents::Unwritten)?;
+        stream.allocate("a convolution's patches", dtype, count, Contents::Unwritten)?;
     if count > 0 {
         let sides = |sides: [usize; 2]| sides.map(|side| side as u32);
         let window = arguments::Window {
@@ -52,11 +52,11 @@ fn map(
             dtype: dtype_code(dtype),
         };
         let (storage, layout) = source.storage_and_layout();
-        let borrows = queue.borrows();
+        let borrows = stream.borrows();
         let arguments = (window, borrows.read(&storage, layout)?, borrows.write(&mut result)?);
-        let kernel = (family, computed_in(dtype).as_str());
+        let kernel = kernels.of(computed_in(dtype));
         // SAFETY: `window` describes both tensors.
-        unsafe { queue.launch(kernel, count.div_ceil(THREADS), arguments) }?;
+        unsafe { stream.launch(&kernel, Grid::covering(count, THREADS), arguments) }?;
     }
     Ok(untracked(result, &shape))
 }

@@ -1,6 +1,7 @@
 //! Which variant a device gets, and how often it is loaded.
 
-use candle_logsumexp_bound::cuda::variants;
+use candle_core::Error;
+use candle_logsumexp_bound::cuda::{LoadError, Variant, default_variant, variants};
 use cuda_emulator_control::Kind;
 use cudarc::nvrtc::Ptx;
 
@@ -25,11 +26,13 @@ fn a_module_loads_once_per_gpu_however_many_threads_and_devices_ask() {
         std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(run))));
         Ok(run())
     });
-    assert_eq!(loads(&calls), 1);
+    let fresh = Traced::new().unwrap();
+    assert_eq!(loads(&calls), loads(&fresh.calls(|| forward(&fresh.device, Options::default()))));
+    assert!(loads(&calls) > 0);
 
     // The fault: loading it again.
     let stream = traced.device.as_cuda_device().unwrap().cuda_stream();
-    let ptx = Ptx::from_src(variants()[0].ptx("forward_rows").unwrap());
+    let ptx = Ptx::from_src(variants()[0].ptx("baseline").unwrap());
     assert_eq!(loads(&traced.calls(|| Ok(stream.context().load_module(ptx).unwrap()))), 1);
 }
 
@@ -38,20 +41,18 @@ fn the_default_is_the_newest_variant_that_the_driver_can_load() {
     for major in 11..=13 {
         let settings = Settings { driver_version: 1000 * major + 90, ..Settings::default() };
         let Some(traced) = Traced::with(settings) else { return };
-        let loadable =
-            |variant: &&candle_logsumexp_bound::cuda::Variant| variant.version().0 <= major as u32;
+        let loadable = |variant: &&Variant| variant.version().0 <= major as u32;
         if let Some(&newest) = variants().iter().rfind(loadable) {
-            let both = || {
-                [Options::default(), Options::default().variant(newest)]
-                    .map(|o| forward(&traced.device, o).unwrap())
-            };
-            assert_eq!(loads(&traced.calls(|| Ok(both()))), 1, "CUDA {major} should take {newest}");
+            assert_eq!(default_variant(&traced.device).unwrap(), newest, "under CUDA {major}");
+            forward(&traced.device, Options::default()).unwrap();
+            let by_name = || forward(&traced.device, Options::default().variant(newest));
+            assert_eq!(loads(&traced.calls(by_name)), 0, "the ops should have loaded {newest}");
         }
         for &variant in variants().iter().filter(|variant| !loadable(variant)) {
-            assert_refused(
-                forward(&traced.device, Options::default().variant(variant)),
-                "is too old",
-            );
+            let refusal = variant.code_on(&traced.device);
+            assert!(matches!(refusal, Err(LoadError::DriverTooOld { .. })), "{refusal:?}");
+            let error = forward(&traced.device, Options::default().variant(variant)).unwrap_err();
+            assert!(matches!(&error, Error::Cuda(inner) if inner.is::<LoadError>()), "{error}");
         }
     }
 }
@@ -68,15 +69,54 @@ fn a_driver_or_a_gpu_too_old_for_every_variant_is_named_with_the_remedy() {
     }
 }
 
+fn emulated(arch: u32) -> Option<Traced> {
+    let compute_capability = (arch as i32 / 10, arch as i32 % 10);
+    Traced::with(Settings { compute_capability, ..Settings::default() })
+}
+
 #[test]
-fn a_later_gpu_gets_the_ptx() {
-    let Some(traced) =
-        Traced::with(Settings { compute_capability: (12, 0), ..Settings::default() })
-    else {
-        return;
-    };
-    assert_matches_reference(
-        &Recipe::dense(20, 20, 20).case(),
-        &traced.backend(Options::default()),
-    );
+fn a_gpu_gets_its_own_cubin_and_a_later_one_the_newest_ptx() {
+    for &variant in variants() {
+        let code = |variant: Variant, arch| {
+            let code = variant.code_on(&emulated(arch)?.device).unwrap();
+            Some((code.arch, code.jit))
+        };
+        let Some(on_a_future_gpu) = code(variant, 990) else { return };
+        assert_eq!(on_a_future_gpu, (variant.archs().max().unwrap(), true));
+        for arch in variant.archs() {
+            assert_eq!(code(variant, arch), Some((arch, false)));
+            assert_eq!(code(variant.via_ptx(), arch), Some((arch, true)));
+        }
+    }
+}
+
+#[test]
+fn the_ptx_is_right_on_a_later_gpu() {
+    let Some(traced) = emulated(990) else { return };
+    let backend = traced.backend(Options::default());
+    assert_matches_reference(&Recipe::dense(20, 20, 20).case(), &backend);
+}
+
+/// candle's own kernels need sm_86 here, so older code runs on that GPU, through the JIT. Its
+/// launches must still fit the GPU that it is for.
+#[test]
+fn the_code_for_each_architecture_is_right() {
+    let newest = *variants().last().unwrap();
+    if std::env::var_os("CI").is_some() {
+        assert!([75, 90].iter().all(|&arch| newest.for_arch(arch).is_some()), "CI builds these");
+    }
+    for arch in newest.archs() {
+        let Some(traced) = emulated(arch.max(86)) else { return };
+        let backend = traced.backend(Options::default().variant(newest.for_arch(arch).unwrap()));
+        for point in [false, true] {
+            for recipe in
+                [Recipe::dense(70, 67, 35), Recipe::dense(15, 41, 130), Recipe::dense(1, 5, 2)]
+            {
+                assert_matches_reference(&Recipe { point, ..recipe }.case(), &backend);
+            }
+        }
+        let calls = traced.gpu.take_calls();
+        let most_shared = our_launches(&calls).map(|launch| launch.shared_bytes).max().unwrap();
+        assert!(arch != 75 || most_shared <= 64 << 10, "sm_75 has no {most_shared} shared bytes");
+    }
 }

@@ -1,0 +1,20 @@
+//! The CUDA driver as the rest of the crate uses it: typed kernels, streams and device memory.
+//!
+//! Nothing here knows what a kernel computes, copies to or from the host, or waits.
+
+mod cache;
+mod code;
+mod gpu;
+mod kernel;
+mod memory;
+mod modules;
+mod stream;
+#[cfg(test)]
+mod tests;
+
+pub use code::{Code, LoadError, default_variant};
+#[allow(unused_imports)]
+pub(crate) use gpu::Gpu;
+pub(crate) use kernel::{Address, Grid, Kernel, arguments};
+pub(crate) use memory::{Borrows, Contents};
+pub(crate) use stream::Stream;
