@@ -46,7 +46,7 @@ mod simd;
 
 #[doc(hidden)]
 pub use autograd::probe;
-pub use gradcheck::{GradCheck, gradcheck};
+pub use gradcheck::{DeviceCheck, GradCheck, GradChecker, gradcheck};
 pub use interval::Interval;
 pub use op::{logsumexp, logsumexp_bound};
 pub use options::Options;

@@ -27,7 +27,7 @@ fn module_of(path: &str) -> &str {
         ("Simd", _) => "simd",
         ("Options", _) => "options",
         ("Interval", _) => "interval",
-        ("GradCheck", _) => "gradcheck",
+        ("GradCheck" | "GradChecker" | "DeviceCheck", _) => "gradcheck",
         ("logsumexp" | "logsumexp_bound", _) => "op",
         (module, _) => module,
     }
