@@ -7,9 +7,10 @@ use crate::problem::{Operands, Problem};
 use crate::{Options, autograd};
 
 /// `x` is `[B, CI, H, W]`, and `weight` and `bias` are `[CO, CI/G, KH, KW]`. The result is
-/// `[ends · B, CO, OH, OW]`, the lower bound first.
+/// `[ends · B, CO, OH, OW]`, the lower bound first. `stacked` is as for [`autograd::apply`].
 pub(crate) fn conv2d(
     operands: &Operands,
+    stacked: Option<&Tensor>,
     config: &Conv2dConfig,
     options: &Options,
 ) -> Result<Tensor> {
@@ -19,5 +20,5 @@ pub(crate) fn conv2d(
         bias: operands.bias.flatten_from(1)?,
         ..operands.clone()
     };
-    autograd::apply(problem, &flattened)
+    autograd::apply(problem, &flattened, stacked)
 }

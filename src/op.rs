@@ -38,9 +38,9 @@ pub fn logsumexp_bound(
     bias: &Tensor,
     options: &Options,
 ) -> Result<Interval> {
-    let packed = apply(x.lower(), Some(x.upper()), weight, bias, options)?;
-    let batch = packed.dim(0)? / 2;
-    Interval::new(packed.narrow(0, 0, batch)?, packed.narrow(0, batch, batch)?)
+    let operands = Operands::new(x.lower(), Some(x.upper()), weight, bias);
+    let problem = Problem::new(&operands, options)?;
+    Interval::from_stacked(autograd::apply(problem, &operands, x.as_stacked())?)
 }
 
 /// A log-sum-exp over weighted inputs, with temperature `t`:
@@ -73,21 +73,6 @@ pub fn logsumexp_bound(
 /// # Ok::<(), candle_core::Error>(())
 /// ```
 pub fn logsumexp(x: &Tensor, weight: &Tensor, bias: &Tensor, options: &Options) -> Result<Tensor> {
-    apply(x, None, weight, bias, options)
-}
-
-fn apply(
-    lower: &Tensor,
-    upper: Option<&Tensor>,
-    weight: &Tensor,
-    bias: &Tensor,
-    options: &Options,
-) -> Result<Tensor> {
-    let operands = Operands {
-        lower: lower.clone(),
-        upper: upper.cloned(),
-        weight: weight.clone(),
-        bias: bias.clone(),
-    };
-    autograd::apply(Problem::new(&operands, options)?, &operands)
+    let operands = Operands::new(x, None, weight, bias);
+    autograd::apply(Problem::new(&operands, options)?, &operands, None)
 }

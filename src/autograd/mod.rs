@@ -1,124 +1,73 @@
-//! Puts a back end's result into candle's graph, as a custom op of four tensors.
-//!
-//! A custom op takes three. Packing `lower` and `upper` into one would copy the input going
-//! forward and its gradient going back, so the op takes a [`relay`] in their place.
+//! Runs a back end's forward pass, and puts its result into candle's graph.
 
 pub mod probe;
 mod ready;
 mod relay;
 
-use candle_core::{
-    CpuStorage, CudaStorage, CustomOp1, CustomOp3, Layout, Result, Shape, Storage, Tensor,
-};
+use candle_core::{Result, Tensor};
 
 use crate::backend;
-use crate::error::refuse;
-use crate::problem::{Forward, Needs, Operands, Problem, untracked};
-use ready::{Ready, forward_from_ready};
-use relay::Relay;
-
-/// Which gradients autograd can ask of these operands; `None` if none is tracked.
-fn needs(operands: &Operands) -> Option<Needs> {
-    let input = operands.lower.track_op() || operands.upper.as_ref().is_some_and(Tensor::track_op);
-    let weights = operands.weight.track_op() || operands.bias.track_op();
-    (input || weights).then_some(Needs { input, weights })
-}
+use crate::problem::{Forward, Gradients, Needs, Operands, Problem, untracked};
+use ready::Ready;
+use relay::Parts;
 
 /// Runs the op. If an operand is tracked, so is the result.
-pub(crate) fn apply(problem: Problem, operands: &Operands) -> Result<Tensor> {
-    let needs = needs(operands);
-    let Forward { output, saved } = backend::forward(&problem, operands, needs.is_some())?;
+///
+/// `stacked` is a tensor whose halves are the two ends. If there is one, their gradients go to it.
+pub(crate) fn apply(
+    problem: Problem,
+    operands: &Operands,
+    stacked: Option<&Tensor>,
+) -> Result<Tensor> {
+    let Operands { lower, upper, weight, bias } = operands;
+    let ends = if stacked.is_some() { [stacked, None] } else { [Some(lower), upper.as_ref()] };
+    let tracked = [ends[0], ends[1], Some(weight), Some(bias)]
+        .map(|tensor| tensor.filter(|tensor| tensor.track_op()));
+    let is_tracked = tracked.map(|tensor| tensor.is_some());
+    let needs =
+        Needs { input: is_tracked[0] || is_tracked[1], weights: is_tracked[2] || is_tracked[3] };
+
+    let Forward { output, saved } =
+        backend::forward(&problem, operands, needs.input || needs.weights)?;
     let shape = problem.output_shape(operands);
-    let (Some(needs), Some(saved)) = (needs, saved) else {
+    let Some(saved) = saved else {
         return Ok(untracked(output, shape));
     };
-    let (x, relay) = match &operands.upper {
-        Some(upper) if needs.input => {
-            let relay = Relay::default();
-            (relay.stand_in(&operands.lower, upper)?, Some(relay))
-        }
-        _ => (operands.lower.clone(), None),
+    let operands = Operands {
+        lower: lower.detach(),
+        upper: upper.as_ref().map(Tensor::detach),
+        weight: weight.detach(),
+        bias: bias.detach(),
     };
-    let op = Attached {
-        output: Ready::new(output, shape),
-        operands: Operands {
-            lower: operands.lower.detach(),
-            upper: operands.upper.as_ref().map(Tensor::detach),
-            weight: operands.weight.detach(),
-            bias: operands.bias.detach(),
-        },
-        needs,
-        relay,
-        problem,
-        saved,
-    };
+    let op =
+        Attached { problem, operands, saved, needs, is_tracked, is_stacked: stacked.is_some() };
     probe::offer(&op);
-    x.apply_op3(&operands.weight, &operands.bias, op)
+    let tensors: Vec<&Tensor> = tracked.into_iter().flatten().collect();
+    relay::link(Ready::new(output, shape), &tensors, Box::new(move |grad| op.backward(grad)))
 }
 
+/// What the graph keeps of a call.
 struct Attached {
-    output: Ready,
-    operands: Operands,
-    needs: Needs,
-    relay: Option<Relay>,
     problem: Problem,
+    operands: Operands,
     saved: Tensor,
+    needs: Needs,
+    /// For `lower` or the stacked ends, `upper`, `weight` and `bias`.
+    is_tracked: [bool; 4],
+    is_stacked: bool,
 }
 
-impl CustomOp3 for Attached {
-    fn name(&self) -> &'static str {
-        "logsumexp"
-    }
-
-    forward_from_ready!(output; x, weight, bias);
-
-    fn bwd(
-        &self,
-        x: &Tensor,
-        weight: &Tensor,
-        bias: &Tensor,
-        output: &Tensor,
-        grad: &Tensor,
-    ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        let grad = grad.detach().contiguous()?;
-        let gradients =
-            backend::backward(&self.problem, &self.operands, &self.saved, &grad, self.needs)?;
-        let tensor = |storage: Option<Storage>, like: &Tensor| {
-            let ready = storage.map(|storage| Ready::new(storage, like.shape().clone()));
-            ready.map(|gradient| output.apply_op1(FirstOrderOnly { gradient })).transpose()
-        };
-        let lower = tensor(gradients.lower, &self.operands.lower)?;
-        let grad_x = match &self.relay {
-            Some(relay) => {
-                relay.send(lower, tensor(gradients.upper, &self.operands.lower)?);
-                Some(x.zeros_like()?)
-            }
-            None => lower,
-        };
-        Ok((
-            grad_x,
-            tensor(gradients.weight.filter(|_| weight.track_op()), weight)?,
-            tensor(gradients.bias.filter(|_| bias.track_op()), bias)?,
-        ))
-    }
-}
-
-/// Ties a gradient to the graph, so that differentiating it fails instead of giving zero.
-struct FirstOrderOnly {
-    gradient: Ready,
-}
-
-impl CustomOp1 for FirstOrderOnly {
-    fn name(&self) -> &'static str {
-        "logsumexp-gradient"
-    }
-
-    forward_from_ready!(gradient; output);
-
-    fn bwd(&self, _: &Tensor, _: &Tensor, _: &Tensor) -> Result<Option<Tensor>> {
-        refuse!(
-            "second derivatives are not supported: `detach()` a gradient before using it in \
-             another loss"
-        )
+impl Attached {
+    /// The gradient of each tracked tensor.
+    fn backward(&self, grad: &Tensor) -> Result<Vec<Parts>> {
+        let Gradients { lower, upper, weight, bias } =
+            backend::backward(&self.problem, &self.operands, &self.saved, grad, self.needs)?;
+        let [mut lower, mut upper, weight, bias] =
+            [lower, upper, weight, bias].map(Parts::from_iter);
+        if self.is_stacked {
+            lower.append(&mut upper);
+        }
+        let all = [lower, upper, weight, bias].into_iter().zip(self.is_tracked);
+        Ok(all.filter_map(|(parts, is_tracked)| is_tracked.then_some(parts)).collect())
     }
 }

@@ -148,23 +148,19 @@ impl LogSumExpConv2d {
     pub fn bias(&self) -> &Tensor {
         &self.bias
     }
-
-    fn apply(&self, lower: &Tensor, upper: Option<&Tensor>, options: Options) -> Result<Tensor> {
-        let (weight, bias) = (self.weight.clone(), self.bias.clone());
-        let operands = Operands { lower: lower.clone(), upper: upper.cloned(), weight, bias };
-        conv::conv2d(&operands, &self.config, &options)
-    }
 }
 
 impl Module for LogSumExpConv2d {
     fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        self.apply(x, None, self.options)
+        let operands = Operands::new(x, None, &self.weight, &self.bias);
+        conv::conv2d(&operands, None, &self.config, &self.options)
     }
 }
 
 impl IntervalModule for LogSumExpConv2d {
     fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
-        let both = self.apply(x.lower(), Some(x.upper()), options_for(mode, self.options))?;
-        Interval::from_stacked(both)
+        let operands = Operands::new(x.lower(), Some(x.upper()), &self.weight, &self.bias);
+        let options = options_for(mode, self.options);
+        Interval::from_stacked(conv::conv2d(&operands, x.as_stacked(), &self.config, &options)?)
     }
 }

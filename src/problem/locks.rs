@@ -16,8 +16,7 @@ pub(crate) struct Locks<'a, const N: usize> {
 
 impl<'a, const N: usize> Locks<'a, N> {
     pub fn read(tensors: [&'a Tensor; N]) -> Self {
-        // A storage stays at one address. Each of these locks ends before the next begins.
-        let addresses = tensors.map(|tensor| std::ptr::from_ref(&*tensor.storage_and_layout().0));
+        let addresses = tensors.map(address);
         let owners: [usize; N] =
             std::array::from_fn(|k| (0..k).find(|&j| addresses[j] == addresses[k]).unwrap_or(k));
         let guards =
@@ -32,4 +31,13 @@ impl<const N: usize> Index<usize> for Locks<'_, N> {
     fn index(&self, tensor: usize) -> &Storage {
         self.guards[self.owners[tensor]].as_ref().expect("an owner holds its own lock")
     }
+}
+
+pub(crate) fn share_storage(a: &Tensor, b: &Tensor) -> bool {
+    address(a) == address(b)
+}
+
+/// A storage stays at one address, which therefore names it after this brief lock has ended.
+fn address(tensor: &Tensor) -> *const Storage {
+    std::ptr::from_ref(&*tensor.storage_and_layout().0)
 }

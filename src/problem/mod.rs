@@ -12,7 +12,7 @@ use crate::Options;
 use crate::error::refuse;
 use check::check_temperature;
 pub(crate) use check::{check_alike, check_compatible, check_float, check_size, unravel};
-pub(crate) use locks::Locks;
+pub(crate) use locks::{Locks, share_storage};
 pub(crate) use pass::{Forward, Gradients, Needs, Operands, untracked};
 pub(crate) use window::Window;
 

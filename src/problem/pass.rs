@@ -14,6 +14,17 @@ pub(crate) struct Operands {
     pub bias: Tensor,
 }
 
+impl Operands {
+    pub fn new(lower: &Tensor, upper: Option<&Tensor>, weight: &Tensor, bias: &Tensor) -> Self {
+        Self {
+            lower: lower.clone(),
+            upper: upper.cloned(),
+            weight: weight.clone(),
+            bias: bias.clone(),
+        }
+    }
+}
+
 pub(crate) struct Forward {
     /// Contiguous, of [`Problem::output_shape`](super::Problem::output_shape).
     pub output: Storage,

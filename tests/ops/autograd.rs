@@ -1,6 +1,8 @@
 //! How the ops sit in candle's graph.
 
-use candle_core::{Device, Result, Tensor, Var};
+use std::sync::Arc;
+
+use candle_core::{CpuStorage, CustomOp1, Device, Layout, Result, Shape, Tensor, Var};
 use candle_logsumexp_bound::{Interval, Options, logsumexp, logsumexp_bound};
 
 use crate::support::*;
@@ -138,4 +140,74 @@ fn many_threads_may_differentiate_one_graph() -> Result<()> {
             Ok(())
         })
     })
+}
+
+#[test]
+fn the_bounds_of_one_call_may_feed_two_others_and_a_loss() -> Result<()> {
+    for device in devices() {
+        let tensors = Recipe::dense(2, 2, 2).case().tensors(&device)?;
+        // The bounds have a kink where a weight is 0.
+        let arguments = tensors.iter().map(|tensor| tensor + 0.01).collect::<Result<Vec<_>>>()?;
+        let model = |arguments: &[Tensor]| {
+            let [lower, upper, weight, bias] = arguments else { unreachable!() };
+            let x = Interval::new(lower.clone(), upper.clone())?;
+            let y = logsumexp_bound(&x, weight, bias, &Options::default())?;
+            (width(&y, weight, bias)? * width(&y, bias, weight)?)? + y.upper().sum_all()?
+        };
+        let worst = candle_logsumexp_bound::gradcheck(model, &arguments)?;
+        assert!(worst.passes(1e-7), "{worst}");
+    }
+    Ok(())
+}
+
+/// The identity. The graph holds it, so its count of owners says whether the graph lives.
+struct Witness(#[allow(dead_code)] Arc<()>);
+
+impl CustomOp1 for Witness {
+    fn name(&self) -> &'static str {
+        "witness"
+    }
+
+    fn cpu_fwd(&self, storage: &CpuStorage, layout: &Layout) -> Result<(CpuStorage, Shape)> {
+        Ok((storage.clone(), layout.shape().clone()))
+    }
+}
+
+#[test]
+fn the_graph_is_freed_when_autograd_never_reaches_some_arguments() -> Result<()> {
+    let tensors = Recipe::dense(3, 5, 2).case().tensors(&Device::Cpu)?;
+    for cut in 1..16 {
+        let owners = Arc::new(());
+        let arguments = tensors.iter().enumerate().map(|(k, tensor)| {
+            let variable = Var::from_tensor(tensor)?.into_inner();
+            match cut >> k & 1 {
+                1 => variable.apply_op1(Witness(owners.clone()))?.round(),
+                _ => Ok(variable),
+            }
+        });
+        let arguments = arguments.collect::<Result<Vec<_>>>()?;
+        let x = Interval::new(arguments[0].clone(), arguments[1].clone())?;
+        let loss = width(&x, &arguments[2], &arguments[3])?;
+        let gradients = || {
+            let store = loss.backward()?;
+            let variables = arguments.iter().filter(|argument| argument.is_variable());
+            Ok(variables.map(|variable| values(store.get(variable).unwrap())).collect::<Vec<_>>())
+        };
+        let [first, second]: [Result<_>; 2] = [gradients(), gradients()];
+        assert_eq!(first?, second?);
+        assert!(Arc::strong_count(&owners) > 1);
+        drop((loss, x, arguments));
+        assert_eq!(Arc::strong_count(&owners), 1, "cut {cut:04b}");
+    }
+    Ok(())
+}
+
+#[test]
+fn past_one_layer_candle_detaches_what_a_second_derivative_would_need() -> Result<()> {
+    let [x, _, weight, bias] = Recipe::dense(2, 4, 3).case().tensors(&Device::Cpu)?;
+    let x = Var::from_tensor(&x)?;
+    let store =
+        logsumexp(&(x.as_tensor() * 2.0)?, &weight, &bias, &Options::default())?.backward()?;
+    assert!(store.get(&x).unwrap().sqr()?.backward()?.get(&x).is_none());
+    Ok(())
 }

@@ -129,6 +129,40 @@ fn overflow_never_moves_a_bound_inward() {
     }
 }
 
+/// Each term is about ∓3.6e38, and `term / t` about ±4.6, so no term is negligible beside another.
+fn assert_encloses_overflowing_terms(backend: &Backend) {
+    for (dtype, size) in [(DType::F32, 1.0), (DType::BF16, 0.99), (DType::F64, 5.28e269)] {
+        for [weight, temperature] in
+            [[-1.07, -7.9e37], [-1.07, 7.9e37], [1.07, -7.9e37], [1.07, 7.9e37]]
+        {
+            for (side, inputs, others) in [(1, 1, 1.0), (1, 5, 0.5), (16, 16, 1.0), (64, 40, 0.5)] {
+                let mut x = vec![3.4e38 * size * others; inputs];
+                x[inputs / 2] = 3.4e38 * size;
+                let row = Case::row(dtype, [x.clone(), x, vec![weight; inputs], vec![0.0; inputs]]);
+                let case = Case { outward: true, temperature: temperature * size, ..row };
+                // In units of `t`, where nothing overflows.
+                let t = case.temperature;
+                let powers = case.lower.iter().map(|x| (x / t * case.weight[0]).exp2());
+                let exact = powers.sum::<f64>().log2() * t.signum();
+                let [lower, upper] = case.repeated(side).forward_only().run(backend).bounds;
+                for (lower, upper) in lower.iter().zip(upper) {
+                    assert!(
+                        lower / t.abs() <= exact && exact <= upper / t.abs(),
+                        "{}, {dtype:?}, w = {weight}, t = {t:e}, I = {inputs}: \
+                         {exact} · |t| is outside {lower:e} to {upper:e}",
+                        backend.name
+                    );
+                }
+            }
+        }
+    }
+}
+
+#[test]
+fn bounds_hold_where_a_term_overflows_but_its_quotient_by_t_does_not() {
+    cpu_backends().iter().for_each(assert_encloses_overflowing_terms);
+}
+
 #[test]
 fn gradients_are_those_of_the_plain_bounds() {
     for backend in backends() {

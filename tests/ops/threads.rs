@@ -1,4 +1,13 @@
-use candle_core::DType;
+//! Results for any number of threads, and calls beside another thread's writes.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::mpsc::channel;
+use std::thread;
+use std::time::Duration;
+
+use candle_core::{DType, Device, Result, Var};
+use candle_logsumexp_bound::{Interval, Options, logsumexp, logsumexp_bound};
 
 use crate::support::*;
 
@@ -24,4 +33,39 @@ fn cpu_results_are_bit_identical_for_any_thread_count() {
             }
         }
     }
+}
+
+/// A writer that starts to wait between two read locks of one storage blocks both threads for good.
+#[test]
+fn another_thread_may_set_a_variable_that_is_several_arguments() -> Result<()> {
+    for device in devices() {
+        let rounds = if device.is_cpu() { 5000 } else { 50 };
+        let new = Recipe::dense(4, 4, 4).case().tensors(&Device::Cpu)?[0].to_device(&device)?;
+        let shared = Var::from_tensor(&new)?;
+        let is_done = Arc::new(AtomicBool::new(false));
+        let writer = thread::spawn({
+            let (shared, is_done) = (shared.clone(), is_done.clone());
+            move || -> Result<()> {
+                while !is_done.load(Ordering::Relaxed) {
+                    shared.set(&new)?;
+                }
+                Ok(())
+            }
+        });
+        let (sender, outcome) = channel();
+        thread::spawn(move || {
+            let (all, options) = (shared.as_tensor(), Options::default());
+            let round = |_| {
+                logsumexp(all, all, all, &options)?.backward()?;
+                let x = Interval::new(all.clone(), all.clone())?;
+                logsumexp_bound(&x, all, all, &options)?.lower().backward().map(drop)
+            };
+            sender.send((0..rounds).try_for_each(round))
+        });
+        let outcome = outcome.recv_timeout(Duration::from_secs(120));
+        is_done.store(true, Ordering::Relaxed);
+        outcome.expect("a deadlock")?;
+        writer.join().unwrap()?;
+    }
+    Ok(())
 }
