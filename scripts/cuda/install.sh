@@ -17,7 +17,7 @@ is_installed() {
 # is one. candle ships PTX, so the toolkit must be no newer than the driver.
 default_release() {
     local arch=${1//[!0-9]/} driver=$2 release=13.0
-    ((${arch:-86} >= 20)) || arch+=0 # as in candle, 9 means 90
+    ((${arch:-86} >= 20)) || arch=$((10 * arch)) # as in candle, 9 means 90
     ((${arch:-86} >= 75)) || release=12.9 # CUDA 13 dropped the older GPUs
     if [[ $driver ]] && is_older "$driver" "$release"; then
         release=${driver/12.7/12.6} # a driver's release, but no toolkit's
@@ -53,7 +53,7 @@ install_release() (
     flock -n 9 || { say "waiting for another install" && flock 9; } || return
     ! is_installed "$release" "$kind" || return 0
 
-    [[ ! $(conda_program) ]] || fetch=from_conda source=conda-forge
+    [[ ! $(conda_program) ]] || prefers_wheels "$release" || fetch=from_conda source=conda-forge
     say "installing CUDA $release from $source into $prefix"
     rm -rf "$staging" && mkdir "$staging" || return
     if ! $fetch "$release" "$kind" "$staging" >"$log" 2>&1 </dev/null; then
@@ -66,6 +66,11 @@ install_release() (
     { [[ ! -e $prefix ]] || mv "$prefix" "$staging/old"; } && mv "$staging/new" "$prefix" &&
         rm -rf "$staging"
 )
+
+# For these releases conda-forge has only NVRTC too, and in a far larger download.
+prefers_wheels() {
+    [[ $1 == 11.[78] ]] && python3 -m pip --version &>/dev/null
+}
 
 # Each of the next two leaves release $1, as kind $2, in $3/new.
 from_conda() {
@@ -81,8 +86,6 @@ from_conda() {
             "${create[@]}" --no-deps --prefix "$staging/headers" "cuda-version=$release" libcublas-dev &&
                 cp -a "$(toolkit_root "$staging/headers")/include" "$(toolkit_root "$staging/new")"
         } || echo "going on without cuBLAS's headers"
-    elif [[ $kind == compiler ]] && ! is_older "$release" 11.7 && python3 -m pip --version; then
-        from_wheels "$@" # a thirtieth of the download below
     elif [[ $kind == compiler ]]; then
         # These releases come as 2 GB with no nvcc. Only NVRTC is kept, and no copy of the rest.
         CONDA_PKGS_DIRS=$staging/packages "${create[@]}" --no-deps --prefix "$staging/all" \
