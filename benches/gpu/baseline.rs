@@ -1,12 +1,14 @@
 //! Launches `kernels/baseline.cu`, the yardstick, which the library never runs.
 
 use candle_core::cuda_backend::WrapErr;
-use candle_core::{Result, Storage, Tensor};
+use candle_core::{Context, Error, Result, Tensor};
 use candle_logsumexp_bound::cuda::Variant;
-use cudarc::driver::{CudaFunction, DevicePtr, LaunchConfig, PushKernelArg};
+use cudarc::driver::CudaFunction;
 use cudarc::nvrtc::Ptx;
 
-const THREADS: usize = 256;
+use super::launch::launch;
+
+const THREADS: u32 = 256;
 
 /// The bounds of contiguous f32 matrices, and the gradients of their sum.
 pub struct Baseline {
@@ -20,12 +22,14 @@ pub struct Baseline {
 impl Baseline {
     pub fn new(variant: Variant, arguments: &[Tensor; 4]) -> Result<Self> {
         let [x, _, weight, _] = arguments;
+        let code = variant.code_on(x.device()).map_err(Error::wrap)?;
+        let variant = variant.for_arch(code.arch).context("the variant has its own code")?;
+        let image = match code.jit {
+            true => variant.ptx("baseline").map(Ptx::from_src),
+            false => variant.cubin("baseline").map(|cubin| Ptx::from_binary(cubin.into())),
+        };
         let stream = x.device().as_cuda_device()?.cuda_stream();
-        let load = |image| stream.context().load_module(image);
-        let (cubin, ptx) =
-            variant.cubin("baseline").zip(variant.ptx("baseline")).expect("the unit");
-        let module =
-            load(Ptx::from_binary(cubin.into())).or_else(|_| load(Ptx::from_src(ptx))).w()?;
+        let module = stream.context().load_module(image.context("no baseline was built")?).w()?;
         let kernel = |name| module.load_function(name).w();
 
         let ((batch, inputs), outputs) = (x.dims2()?, weight.dim(0)?);
@@ -47,30 +51,15 @@ impl Baseline {
         self.launch(&self.kernels[1], &self.tensors, self.sizes[0] * self.sizes[1])
     }
 
-    /// Both bounds in one tensor, then the four gradients.
-    pub fn results(&self) -> Vec<Tensor> {
-        [&self.tensors[4..5], &self.tensors[6..]].concat()
+    /// The two bounds, then the four gradients.
+    pub fn results(&self) -> Result<Vec<Tensor>> {
+        let y = &self.tensors[4];
+        Ok([&[y.get(0)?, y.get(1)?], &self.tensors[6..]].concat())
     }
 
     fn launch(&self, kernel: &CudaFunction, tensors: &[Tensor], threads: usize) -> Result<()> {
-        let stream = tensors[0].device().as_cuda_device()?.cuda_stream();
-        let address = |tensor: &Tensor| match &*tensor.storage_and_layout().0 {
-            Storage::Cuda(storage) => Ok(storage.as_cuda_slice::<f32>()?.device_ptr(&stream).0),
-            _ => candle_core::bail!("the baseline runs on CUDA only"),
-        };
-        let addresses = tensors.iter().map(address).collect::<Result<Vec<_>>>()?;
-        let sizes = self.sizes.map(|size| size as i32);
-        let mut launch = stream.launch_builder(kernel);
-        for address in &addresses {
-            launch.arg(address);
-        }
-        launch.arg(&sizes[0]).arg(&sizes[1]).arg(&sizes[2]);
-        let config = LaunchConfig {
-            grid_dim: (threads.div_ceil(THREADS) as u32, 1, 1),
-            block_dim: (THREADS as u32, 1, 1),
-            shared_mem_bytes: 0,
-        };
-        // SAFETY: the tensors are in the kernel's order, have its shapes, and share its stream.
-        unsafe { launch.launch(config) }.w().map(drop)
+        let grid = [((threads as u32).div_ceil(THREADS), 1, 1), (THREADS, 1, 1)];
+        // SAFETY: the tensors are in the kernel's order, and have its shapes.
+        unsafe { launch(kernel, grid, (tensors, &self.sizes, &[])) }
     }
 }

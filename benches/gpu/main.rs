@@ -1,163 +1,196 @@
-//! `cargo bench --bench gpu --features cuda [FILTER]`: every variant, timed with CUDA events after
-//! its results are checked against the CPU's.
+//! Times each pass's own launches, and the whole step through candle, after checking the results
+//! against the CPU's. `docs/gpu-performance.md` has the method.
 //!
-//! It ends by timing the `wide` shape with the variants interleaved, and saves that for
-//! `nvcc-compare --measured`. `cargo test` and the emulator get one run of a tiny shape, and the
-//! emulator no times.
+//! `cargo test` and the emulator get a few tiny cases, and the emulator no times.
 
 #[path = "../common/agreement.rs"]
 mod agreement;
 mod baseline;
+mod case;
+mod check;
+mod cli;
+#[path = "../common/composed.rs"]
+mod composed;
 mod contender;
-#[path = "../common/stopwatch.rs"]
-mod stopwatch;
+mod launch;
+mod measure;
+mod measured;
+mod peers;
+mod pool;
+mod print;
+mod published;
+mod results;
+mod sets;
+#[path = "../common/shapes.rs"]
+mod shapes;
+mod timer;
+mod trace;
+mod yardsticks;
 
-use std::path::Path;
 use std::time::Duration;
+use std::{fs, io};
 
-use anyhow::Result;
-use candle_core::{DType, Device, Tensor, Var};
-use candle_logsumexp_bound::{Options, cuda};
-use criterion::{Criterion, SamplingMode, Throughput};
+use anyhow::{Context, Result, ensure};
+use candle_core::Device;
+use clap::Parser;
 use cuda_emulator_control::Emulator;
-use cudarc::driver::sys::CUdevice_attribute::*;
-use serde_json::{Value, json};
+use cudarc::driver::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
 
-use contender::{Contender, Phase, op_results};
+use cli::Cli;
+use contender::Contender;
+use measure::{Instruments, measure};
+use peers::Peers;
+use results::{Card, Results};
+use sets::Entry;
+use yardsticks::Expected;
 
-/// A name, then `B`, `CI`, `CO` and positions.
-type Shape = (&'static str, [usize; 4]);
-
-const WIDE: Shape = ("wide", [512, 5120, 5120, 1]);
-const SHAPES: [Shape; 5] = [
-    ("small", [128, 1024, 512, 1]),
-    ("single", [1, 1024, 1024, 1]),
-    ("head", [512, 32768, 512, 1]),
-    ("conv", [512, 1152, 128, 256]),
-    WIDE,
-];
-const TRIAL: Shape = ("tiny", [20, 40, 20, 1]);
-const PHASES: [Phase; 2] = [Phase::Forward, Phase::Backward];
-
-/// Each variant of the op and, where it applies, of the baseline. All have given the right results.
-fn contenders(
-    (name, [batch, inputs, outputs, positions]): Shape,
-    device: &Device,
-) -> Result<Vec<Contender>> {
-    let uniform = |shape: &[usize]| Tensor::rand(-1f32, 1., shape, &Device::Cpu);
-    let centre = uniform(&[batch, inputs, positions])?.squeeze(2)?;
-    let values = [
-        (&centre - 0.1)?,
-        (centre + 0.1)?,
-        uniform(&[outputs, inputs])?,
-        uniform(&[outputs, inputs])?,
-    ];
-    let on = |device: &Device| -> candle_core::Result<[Tensor; 4]> {
-        let variable =
-            |k: usize| Var::from_tensor(&values[k].to_device(device)?).map(Var::into_inner);
-        Ok([variable(0)?, variable(1)?, variable(2)?, variable(3)?])
-    };
-    let (expected, arguments) = (op_results(&on(&Device::Cpu)?, &Options::default())?, on(device)?);
-
-    let mut contenders = Vec::new();
-    for &variant in cuda::variants() {
-        for is_baseline in [false, true].into_iter().filter(|&is| !is || positions == 1) {
-            let contender = Contender::new(variant, &arguments, is_baseline)?;
-            let results = match contender.results() {
-                Err(error) if error.to_string().contains("is too old") => {
-                    eprintln!("skipped {variant}: {error}");
-                    break;
-                }
-                results => results?,
-            };
-            agreement::check(&format!("{variant} on {name}"), &results, &expected)?;
-            contenders.push(contender);
-        }
-    }
-    Ok(contenders)
+/// A run in progress. A part that fails is reported, and the others still run.
+struct Session {
+    cli: Cli,
+    device: Device,
+    contenders: Vec<Contender>,
+    instruments: Option<Instruments>,
+    results: Results,
+    failures: usize,
 }
 
-fn run_criterion(device: &Device, flush: &Tensor) -> Result<()> {
-    let mut criterion = Criterion::default()
-        .sample_size(10)
-        .warm_up_time(Duration::from_millis(300))
-        .measurement_time(Duration::from_secs(1))
-        .configure_from_args();
-    for shape in SHAPES {
-        let mut group = criterion.benchmark_group(format!("gpu-{}", shape.0));
-        let terms: usize = shape.1.iter().product();
-        group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Elements(terms as u64));
-        for contender in contenders(shape, device)? {
-            for phase in PHASES {
-                let name = format!("{}/{}", contender.names(phase)[0], contender.variant);
-                let time = |_| contender.time(phase, flush).expect("a run").expect("a GPU's time");
-                group.bench_function(name, |bencher| {
-                    bencher.iter_custom(|runs| (0..runs).map(time).sum())
-                });
-            }
-        }
-        group.finish();
-    }
-    criterion.final_summary();
-    Ok(())
+fn unmeasured_card(device: &Device) -> Result<Card> {
+    let stream = device.as_cuda_device()?.cuda_stream();
+    let gpu = stream.context();
+    let (major, minor) = gpu.compute_capability()?;
+    Ok(Card {
+        name: gpu.name()?,
+        arch: format!("sm_{major}{minor}"),
+        sms: gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
+        clock_mhz: 0.0,
+        copy_bytes_per_second: 0.0,
+    })
 }
 
-/// Takes turns, so that a GPU that heats up slows every variant alike. The first rounds warm up.
-fn interleaved(
-    contenders: &[Contender],
-    flush: &Tensor,
-    [warm_up, rounds]: [usize; 2],
-) -> Result<Vec<Value>> {
-    let turns =
-        contenders.iter().flat_map(|contender| PHASES.map(|phase| (contender, phase, Vec::new())));
-    let mut turns: Vec<_> = turns.collect();
-    for round in 0..warm_up + rounds {
-        for (contender, phase, times) in &mut turns {
-            times.extend(contender.time(*phase, flush)?.filter(|_| round >= warm_up));
-        }
-    }
-    let timed = turns.into_iter().filter(|(_, _, times)| !times.is_empty());
-    let summaries = timed.map(|(contender, phase, mut times)| {
-        times.sort();
-        let percentile = |percent: usize| times[times.len() * percent / 100].as_secs_f64() * 1e3;
-        let ([phase, kernel], (major, minor)) = (contender.names(phase), contender.variant.version());
-        json!({
-            "toolchain": format!("{major}.{minor}"), "phase": phase, "kernel": kernel, "runs": rounds,
-            "median_ms": percentile(50), "p10_ms": percentile(10), "p90_ms": percentile(90),
-        })
+fn instruments(cli: &Cli, device: &Device) -> Result<Instruments> {
+    let pool = pool::Pool::new(device)?;
+    let budget = Duration::from_millis(cli.budget_ms);
+    let timer = timer::Timer::new(device, unmeasured_card(device)?, budget)?;
+    let tracer = cli.kernels.then(trace::Tracer::load).and_then(|tracer| {
+        tracer.inspect_err(|error| eprintln!("skipped --kernels: {error:#}")).ok()
     });
-    Ok(summaries.collect())
+    Ok(Instruments { timer, pool, tracer })
+}
+
+/// Prints an error and counts it.
+fn passed<T>(outcome: Result<T>, failures: &mut usize) -> Option<T> {
+    let report = |error: &anyhow::Error| {
+        println!("FAILED {error:#}");
+        *failures += 1;
+    };
+    outcome.inspect_err(report).ok()
+}
+
+impl Session {
+    fn new(cli: Cli, device: Device, contenders: Vec<Contender>) -> Result<Self> {
+        let is_real = Emulator::find().is_none();
+        let instruments = is_real.then(|| instruments(&cli, &device)).transpose()?;
+        let card = match &instruments {
+            Some(instruments) => instruments.timer.card.clone(),
+            None => unmeasured_card(&device)?,
+        };
+        if is_real {
+            print::header(&card);
+        }
+        let (measurements, peers, yardsticks) = Default::default();
+        let results = Results { version: results::VERSION, card, measurements, peers, yardsticks };
+        Ok(Self { cli, device, contenders, instruments, results, failures: 0 })
+    }
+
+    fn time_case(&mut self, entry: &Entry) -> Result<()> {
+        let compared = &self.cli.compare;
+        let is_compared = compared.is_empty() || compared.contains(&entry.case.name);
+        let contenders = if is_compared { &self.contenders[..] } else { &self.contenders[..1] };
+        let contenders: Vec<_> =
+            contenders.iter().flat_map(|of| of.with_rows(&self.cli.row)).collect();
+        let measurements = measure(entry, &contenders, &self.device, self.instruments.as_ref());
+        let measurements = measurements.with_context(|| entry.case.name.clone());
+        for measurement in passed(measurements, &mut self.failures).unwrap_or_default() {
+            print::measurement(&self.results, &measurement);
+            self.results.measurements.push(measurement);
+        }
+        self.save()
+    }
+
+    fn time_yardsticks(&mut self, is_trial: bool) -> Result<()> {
+        let case = if is_trial { sets::TRIAL[0] } else { "wide" };
+        let expected = Expected::new(&case.parse()?, &self.device)?;
+        let timer = self.instruments.as_ref().map(|instruments| &instruments.timer);
+        let mut outcomes = Vec::new();
+        if is_trial || self.cli.baseline {
+            let timer = timer.filter(|_| !is_trial);
+            outcomes.push(yardsticks::baseline(&expected, &self.contenders, timer));
+        }
+        if let Some(path) = &self.cli.published {
+            let mut folder = path.clone();
+            if !path.is_dir() {
+                folder = self.cli.out.join("published");
+                published::compile(path, self.results.card.arch.parse()?, &folder)?;
+            }
+            outcomes.push(yardsticks::published(&expected, &folder, timer));
+        }
+        for outcome in outcomes {
+            let yardsticks = passed(outcome, &mut self.failures).unwrap_or_default();
+            yardsticks.iter().for_each(print::yardstick);
+            self.results.yardsticks.extend(yardsticks);
+        }
+        self.save()
+    }
+
+    fn time_peers(&mut self, peers: Peers) -> Result<()> {
+        let instruments = self.instruments.as_ref().context("the peers need a real GPU")?;
+        peers.time(&self.contenders[0], &self.device, instruments, |outcome| {
+            let peer = passed(outcome, &mut self.failures);
+            self.results.peers.extend(peer.inspect(print::peer));
+        })?;
+        self.save()
+    }
+
+    /// Called after each part, so that a run that is cut short leaves what it had.
+    fn save(&self) -> Result<()> {
+        let out = &self.cli.out;
+        let write = |name, text: String| {
+            let written = fs::create_dir_all(out).and_then(|()| fs::write(out.join(name), text));
+            written.with_context(|| format!("--out {}", out.display()))
+        };
+        write("results.json", serde_json::to_string(&self.results)?)?;
+        write("measured.json", measured::file(&self.results).to_string())
+    }
 }
 
 fn main() -> Result<()> {
-    let device = Device::new_cuda(0)?;
-    let stream = device.as_cuda_device()?.cuda_stream();
-    let gpu = stream.context();
-    let flush = Tensor::zeros(
-        2 * gpu.attribute(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
-        DType::U8,
-        &device,
-    )?;
-    let is_emulated = Emulator::find().is_some();
-    let is_trial = is_emulated || !std::env::args().any(|argument| argument == "--bench");
-    if !is_trial {
-        run_criterion(&device, &flush)?;
+    cuda_toolchains::serve_nvrtc();
+    let cli = Cli::parse();
+    if let (Some(arch), Some(source)) = (cli.compile_for, &cli.published) {
+        return published::compile(source, arch, &cli.out);
     }
+    let is_emulated = Emulator::find().is_some();
+    let is_trial = is_emulated || !cli.bench;
+    let entries = cli.entries(is_trial)?;
+    let mut peers = cli.peers.as_deref().map(Peers::start).transpose()?;
+    let device = Device::new_cuda(0)?;
+    let releases = if is_trial && cli.variant.is_empty() { &["all".into()] } else { &*cli.variant };
+    let contenders = Contender::variants(&device, releases, cli.via_ptx)?;
+    if cli.wait {
+        io::copy(&mut io::stdin(), &mut io::sink())?;
+    }
+    peers.iter_mut().for_each(Peers::wait_until_compiled);
 
-    let (shape, rounds) = if is_trial { (TRIAL, [0, 1]) } else { (WIDE, [3, 30]) };
-    let contenders = contenders(shape, &device)?;
-    let (major, minor) = gpu.compute_capability()?;
-    let report = json!({
-        "version": 1, "gpu": gpu.name()?, "arch": format!("sm_{major}{minor}"),
-        "sms": gpu.attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?,
-        "clock_khz": gpu.attribute(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?,
-        "shape": shape.0, "terms": shape.1.iter().product::<usize>(),
-        "times": interleaved(&contenders, &flush, rounds)?,
-    });
-    let path = Path::new(env!("CARGO_TARGET_TMPDIR")).join("measured.json");
-    std::fs::write(&path, report.to_string())?;
+    let mut session = Session::new(cli, device, contenders)?;
+    entries.iter().try_for_each(|entry| session.time_case(entry))?;
+    if is_trial || session.cli.baseline || session.cli.published.is_some() {
+        session.time_yardsticks(is_trial)?;
+    }
+    peers.map(|peers| session.time_peers(peers)).transpose()?;
+
+    ensure!(session.failures == 0, "{} failed", session.failures);
     let note = if is_emulated { "; the emulator has no GPU times" } else { "" };
-    println!("{} kernel sets agree with the CPU{note}", contenders.len());
-    println!("saved {}", path.display());
+    println!("{} cases agree with the CPU{note}", entries.len());
+    println!("saved results.json and measured.json in {}", session.cli.out.display());
     Ok(())
 }

@@ -64,15 +64,14 @@ fn the_baseline_is_right_too() -> Result<()> {
     let mut case = Recipe::dense(9, 40, 30).case();
     case.incoming.iter_mut().for_each(|incoming| incoming.fill(1.0));
     let Outcome { bounds, gradients } = case.reference();
-    let expected =
-        [bounds.concat()].into_iter().chain(gradients.into_iter().flatten()).collect::<Vec<_>>();
+    let expected = bounds.into_iter().chain(gradients.into_iter().flatten()).collect::<Vec<_>>();
     let device = Device::new_cuda(0)?;
     for &variant in variants() {
         let Some(backend) = cuda_backend(&device, variant) else { continue };
         let baseline = baseline::Baseline::new(variant, &case.tensors(&device)?)?;
         baseline.forward()?;
         baseline.backward()?;
-        for (actual, expected) in baseline.results().iter().zip(&expected) {
+        for (actual, expected) in baseline.results()?.iter().zip(&expected) {
             assert_close(&backend.name, &values(actual), expected, &vec![1e-5; expected.len()]);
         }
     }
