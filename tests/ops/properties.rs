@@ -162,25 +162,15 @@ fn shares_sum_to_one_at_any_magnitude() {
 #[test]
 fn special_values_anywhere_match_the_reference() {
     for_all(recipes(), |recipe, backend| {
-        let mut case = Case { stable: true, ..recipe.case() };
-        let mut rng = StdRng::seed_from_u64(recipe.seed);
-        for _ in 0..3 {
-            let (x, w) =
-                (rng.random_range(0..case.lower.len()), rng.random_range(0..case.bias.len()));
-            match rng.random_range(0..8) {
-                0 => case.lower[x] = -INF,
-                1 => case.upper[x] = INF,
-                2 => case.lower[x] = f64::NAN,
-                3 => case.upper[x] = f64::NAN,
-                4 => case.weight[w] = f64::NAN,
-                5 => case.bias[w] = f64::NAN,
-                6 => case.bias[w] = INF,
-                _ => case.bias[w] = -INF,
-            }
-        }
-        if case.point {
-            case.upper = case.lower.clone();
-        }
+        assert_matches_reference(&recipe.case().with_special_values(recipe.seed), backend);
+    });
+}
+
+#[test]
+fn convolutions_match_the_reference_on_their_patches() {
+    for_all(convolutions(), |recipe, backend| {
+        let case = recipe.case();
+        let case = if recipe.seed % 4 == 0 { case.with_special_values(recipe.seed) } else { case };
         assert_matches_reference(&case, backend);
     });
 }

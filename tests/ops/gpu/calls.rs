@@ -29,9 +29,9 @@ fn reversed(case: &Case, device: &Device) -> [Tensor; 4] {
     })
 }
 
-#[test]
+#[emulator_test]
 fn the_op_never_copies_or_waits_and_keeps_to_its_stream() {
-    let Some(traced) = Traced::new() else { return };
+    let traced = Traced::open();
     let own_stream = Device::new_cuda_with_stream(traced.gpu.ordinal()).unwrap();
     let plain = Options::default();
     let options =
@@ -66,9 +66,9 @@ fn the_op_never_copies_or_waits_and_keeps_to_its_stream() {
     }
 }
 
-#[test]
+#[emulator_test]
 fn a_hidden_copy_wait_or_stream_would_be_seen() {
-    let Some(traced) = Traced::new() else { return };
+    let traced = Traced::open();
     let case = Recipe::dense(3, 5, 2).case();
     let [x, ..] = reversed(&case, &traced.device);
     assert_eq!(transfers(&traced.calls(|| x.contiguous())), 1);
@@ -84,9 +84,9 @@ fn a_hidden_copy_wait_or_stream_would_be_seen() {
     assert!(streams(&calls).contains(&Stream::Legacy));
 }
 
-#[test]
+#[emulator_test]
 fn forward_is_two_launches_and_backward_three_at_any_size() {
-    let Some(traced) = Traced::new() else { return };
+    let traced = Traced::open();
     let launches = |arguments: &[Tensor; 4], groups, repeats| {
         let options = Options::default().groups(groups);
         let calls = traced
@@ -115,9 +115,9 @@ fn forward_is_two_launches_and_backward_three_at_any_size() {
 }
 
 #[cfg(feature = "nvtx")]
-#[test]
+#[emulator_test]
 fn each_phase_has_a_fixed_range_with_the_shape_inside() {
-    let Some(traced) = Traced::new() else { return };
+    let traced = Traced::open();
     let case = Recipe { groups: 2, spatial: vec![7], ..Recipe::dense(3, 5, 4) }.case();
     let arguments = variables(&case, &traced.device);
     let calls = traced.calls(|| step(&arguments, false, &Options::default().groups(2)));
@@ -135,12 +135,9 @@ fn each_phase_has_a_fixed_range_with_the_shape_inside() {
     assert_eq!(ours, 5);
 }
 
-#[test]
+#[emulator_test]
 fn running_out_of_device_memory_leaves_the_device_usable() {
-    let Some(traced) = Traced::with(Settings { memory_bytes: 1 << 20, ..Settings::default() })
-    else {
-        return;
-    };
+    let traced = Traced::open_with(Settings { memory_bytes: 1 << 20, ..Settings::default() });
     // The first has no room for its output, the second none for the sums that come after it.
     for (side, what) in [(2000, "32000000 bytes for the output"), (300, "for the sums kept")] {
         let arguments = variables(&Recipe::dense(side, 1, side).case(), &traced.device);

@@ -54,16 +54,16 @@ fn launches_overlap(traced: &Traced, lock: Option<&Mutex<()>>, patience: Duratio
     meeting.0.lock().unwrap().met
 }
 
-#[test]
+#[emulator_test]
 fn no_lock_is_held_across_a_launch() {
-    let Some(traced) = Traced::new() else { return };
+    let traced = Traced::open();
     assert!(launches_overlap(&traced, None, Duration::from_secs(60)));
     assert!(!launches_overlap(&traced, Some(&Mutex::new(())), Duration::from_millis(50)));
 }
 
-#[test]
+#[emulator_test]
 fn two_devices_work_side_by_side_and_do_not_mix() {
-    let (Some(first), Some(second)) = (Traced::new(), Traced::new()) else { return };
+    let (first, second) = (Traced::open(), Traced::open());
     let case = Recipe::dense(20, 20, 20).case();
     for (active, idle) in [(&first, &second), (&second, &first), (&first, &second)] {
         let stray =

@@ -1,18 +1,22 @@
-//! What only the CUDA back end has. Tests that read the driver's calls need the emulator, and say
-//! so on a real GPU.
+//! What only the CUDA back end has. An `emulator_test` is ignored on a real GPU, and a `gpu_test` on
+//! the emulator.
 
 #[path = "../../../benches/gpu/baseline.rs"]
 mod baseline;
 mod calls;
 mod concurrency;
 mod graphs;
+mod hardware;
 mod hot_loops;
 mod kernels;
+#[path = "../../../benches/gpu/launch.rs"]
+mod launch;
 mod loading;
 mod training;
 
 use candle_core::{Device, Result, Tensor, Var};
 use candle_logsumexp_bound::{Interval, Options, logsumexp, logsumexp_bound};
+use cuda_emulator_attributes::{emulator_test, gpu_test};
 use cuda_emulator_control::{Call, Emulator, Gpu, Launch, Settings};
 
 use crate::support::*;
@@ -24,17 +28,28 @@ struct Traced {
 }
 
 impl Traced {
+    fn open() -> Self {
+        Self::open_with(Settings::default())
+    }
+
+    fn open_with(settings: Settings) -> Self {
+        let emulator =
+            Emulator::find().expect("the emulator: run under scripts/with-cuda --emulator");
+        let gpu = emulator.add_device(settings);
+        Self { device: Device::new_cuda(gpu.ordinal()).unwrap(), gpu }
+    }
+
+    /// For a test that runs anywhere, and checks more on the emulator.
+    fn if_emulated() -> Option<Self> {
+        Emulator::find().map(|_| Self::open())
+    }
+
     fn new() -> Option<Self> {
-        Self::with(Settings::default())
+        Self::if_emulated()
     }
 
     fn with(settings: Settings) -> Option<Self> {
-        let Some(emulator) = Emulator::find() else {
-            eprintln!("skipped: this reads the emulator's trace (scripts/with-cuda --emulator)");
-            return None;
-        };
-        let gpu = emulator.add_device(settings);
-        Some(Self { device: Device::new_cuda(gpu.ordinal()).unwrap(), gpu })
+        Emulator::find().map(|_| Self::open_with(settings))
     }
 
     fn backend(&self, options: Options) -> Backend {

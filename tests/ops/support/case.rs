@@ -1,8 +1,12 @@
 use candle_core::{DType, Device, Result, Tensor, Var};
+use candle_logsumexp_bound::nn::{IntervalModule, LogSumExpConv2d, Mode};
 use candle_logsumexp_bound::reference::Layer;
 use candle_logsumexp_bound::{Interval, Options, logsumexp, logsumexp_bound};
+use candle_nn::Module;
+use rand::rngs::StdRng;
+use rand::{Rng as _, SeedableRng};
 
-use super::Backend;
+use super::{Backend, INF, Window};
 
 #[derive(Clone, Copy, Debug)]
 pub enum Layout {
@@ -20,6 +24,8 @@ pub struct Case {
     pub x_shape: Vec<usize>,
     pub channels_out: usize,
     pub groups: usize,
+    /// Makes it a convolution of the images `x`.
+    pub window: Option<Window>,
     pub dtype: DType,
     pub temperature: f64,
     pub stable: bool,
@@ -50,6 +56,7 @@ impl Case {
             x_shape: vec![1, bias.len()],
             channels_out: 1,
             groups: 1,
+            window: None,
             dtype,
             temperature: 1.0,
             stable: true,
@@ -88,12 +95,42 @@ impl Case {
         Self { point: true, lower: x.clone(), upper: x, ..self.clone() }
     }
 
+    /// With three infinities or NaNs, each in any place.
+    pub fn with_special_values(mut self, seed: u64) -> Self {
+        let mut rng = StdRng::seed_from_u64(seed);
+        for _ in 0..3 {
+            let (x, w) =
+                (rng.random_range(0..self.lower.len()), rng.random_range(0..self.bias.len()));
+            match rng.random_range(0..8) {
+                0 => self.lower[x] = -INF,
+                1 => self.upper[x] = INF,
+                2 => self.lower[x] = f64::NAN,
+                3 => self.upper[x] = f64::NAN,
+                4 => self.weight[w] = f64::NAN,
+                5 => self.bias[w] = f64::NAN,
+                6 => self.bias[w] = INF,
+                _ => self.bias[w] = -INF,
+            }
+        }
+        if self.point {
+            self.upper = self.lower.clone();
+        }
+        Self { stable: true, ..self }
+    }
+
+    /// The terms of one output.
     pub fn inputs(&self) -> usize {
-        self.x_shape[1] / self.groups
+        self.x_shape[1] / self.groups * self.window.map_or(1, |window| window.taps())
+    }
+
+    pub fn output_shape(&self) -> Vec<usize> {
+        let spatial = &self.x_shape[2..];
+        let spatial = self.window.map_or(spatial.to_vec(), |window| window.output(spatial).into());
+        [vec![self.x_shape[0], self.channels_out], spatial].concat()
     }
 
     pub fn positions(&self) -> usize {
-        self.x_shape[2..].iter().product()
+        self.output_shape()[2..].iter().product()
     }
 
     pub fn weight_shape(&self) -> [usize; 2] {
@@ -104,7 +141,7 @@ impl Case {
         self.x_shape[0] * self.channels_out * self.positions()
     }
 
-    /// The `x` and `weight` indices of the terms of output `y`.
+    /// The `x` and `weight` indices of the terms of output `y`, if there is no window.
     pub fn reads(&self, y: usize) -> impl Iterator<Item = (usize, usize)> + Clone + use<> {
         let (positions, inputs) = (self.positions(), self.inputs());
         let (sample, channel) =
@@ -126,11 +163,13 @@ impl Case {
         let tensor = |values: &[f64], shape: &[usize]| {
             Tensor::from_slice(values, shape, &Device::Cpu)?.to_dtype(self.dtype)?.to_device(device)
         };
+        let mut weight_shape = vec![self.channels_out, self.x_shape[1] / self.groups];
+        weight_shape.extend(self.window.iter().flat_map(|window| window.kernel));
         Ok([
             tensor(&self.lower, &self.x_shape)?,
             tensor(&self.upper, &self.x_shape)?,
-            tensor(&self.weight, &self.weight_shape())?,
-            tensor(&self.bias, &self.weight_shape())?,
+            tensor(&self.weight, &weight_shape)?,
+            tensor(&self.bias, &weight_shape)?,
         ])
     }
 
@@ -147,16 +186,7 @@ impl Case {
             }
             views.push(lay_out(leaf, layout)?);
         }
-        let options = self.options(backend);
-        let bounds = if self.point {
-            vec![logsumexp(&views[0], &views[2], &views[3], &options)?]
-        } else {
-            let x = Interval::new(views[0].clone(), views[1].clone())?;
-            let y = logsumexp_bound(&x, &views[2], &views[3], &options)?;
-            vec![y.lower().clone(), y.upper().clone()]
-        };
-        let mut shape = self.x_shape.clone();
-        shape[1] = self.channels_out;
+        let (bounds, shape) = (self.call(&views, self.options(backend))?, self.output_shape());
         assert!(bounds.iter().all(|bound| bound.dims() == shape && bound.dtype() == self.dtype));
 
         let mut gradients = [None, None, None, None];
@@ -173,6 +203,22 @@ impl Case {
         Ok(Outcome { bounds: [&bounds[0], bounds.last().unwrap()].map(values), gradients })
     }
 
+    fn call(&self, arguments: &[Tensor], options: Options) -> Result<Vec<Tensor>> {
+        let [lower, upper, weight, bias] = arguments else { unreachable!() };
+        let x = Interval::new(lower.clone(), upper.clone())?;
+        let layer = self.window.map(|window| {
+            LogSumExpConv2d::new(weight.clone(), bias.clone(), window.config(self.groups), options)
+        });
+        let y = match (layer.transpose()?, self.point) {
+            (None, true) => return Ok(vec![logsumexp(lower, weight, bias, &options)?]),
+            (Some(layer), true) => return Ok(vec![layer.forward(lower)?]),
+            (None, false) => logsumexp_bound(&x, weight, bias, &options)?,
+            (Some(layer), false) => layer.forward_interval(&x, Mode::Eval)?,
+        };
+        Ok(vec![y.lower().clone(), y.upper().clone()])
+    }
+
+    /// Of a case with no window.
     pub fn reference(&self) -> Outcome {
         let layer = Layer::new(&self.x_shape, &self.weight_shape(), &self.weight, &self.bias);
         let layer = layer.unwrap().temperature(self.temperature);

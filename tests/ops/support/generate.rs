@@ -5,7 +5,7 @@ use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rand::rngs::StdRng;
 use rand::{Rng as _, SeedableRng};
 
-use super::{Backend, Case, DTYPES, INF, Layout, backends, round_to};
+use super::{Backend, Case, DTYPES, INF, Layout, Window, backends, round_to};
 
 /// Cases per property. A GPU may be an emulator, so it gets few; each variant draws different ones.
 const CPU_CASES: u32 = 300;
@@ -20,6 +20,8 @@ pub struct Recipe {
     pub inputs: usize,
     pub outputs: usize,
     pub spatial: Vec<usize>,
+    /// Makes it a convolution, of images whose height and width are `spatial`.
+    pub window: Option<Window>,
     pub dtype: DType,
     pub temperature: f64,
     /// The sizes of the centres, radii, weights and biases.
@@ -42,6 +44,7 @@ impl Recipe {
             inputs,
             outputs,
             spatial: Vec::new(),
+            window: None,
             dtype: DType::F32,
             temperature: 1.0,
             scales: [1.0, 0.2, 1.0, 1.0],
@@ -55,18 +58,26 @@ impl Recipe {
     }
 
     pub fn terms(&self) -> usize {
-        self.batch
-            * self.groups
-            * self.inputs
-            * self.outputs
-            * self.spatial.iter().product::<usize>()
+        self.batch * self.groups * self.outputs * self.positions() * self.inputs * self.taps()
+    }
+
+    pub fn taps(&self) -> usize {
+        self.window.map_or(1, |window| window.taps())
+    }
+
+    /// Of the output.
+    pub fn positions(&self) -> usize {
+        match self.window {
+            Some(window) => window.output(&self.spatial).iter().product(),
+            None => self.spatial.iter().product(),
+        }
     }
 
     pub fn case(&self) -> Case {
         let mut rng = StdRng::seed_from_u64(self.seed);
         let x_shape = [&[self.batch, self.groups * self.inputs], &self.spatial[..]].concat();
         let channels_out = self.groups * self.outputs;
-        let output_len = self.batch * channels_out * self.spatial.iter().product::<usize>();
+        let output_len = self.batch * channels_out * self.positions();
         // Products and outputs must stay finite in f16.
         let scales =
             self.scales.map(|scale| if self.dtype == DType::F16 { scale.min(30.0) } else { scale });
@@ -83,7 +94,7 @@ impl Recipe {
                 centre.iter().zip(&radius).map(|(m, d)| m + sign * d.abs()).collect(),
             )
         };
-        let weight = draw(channels_out * self.inputs, scales[2]);
+        let weight = draw(channels_out * self.inputs * self.taps(), scales[2]);
         let mut bias = draw(weight.len(), scales[3]);
         let incoming = [draw(output_len, 1.0), draw(output_len, 1.0)];
         for bias in &mut bias {
@@ -96,6 +107,7 @@ impl Recipe {
             x_shape,
             channels_out,
             groups: self.groups,
+            window: self.window,
             dtype: self.dtype,
             temperature: if self.dtype == DType::F16 {
                 self.temperature.min(1e3)
@@ -160,6 +172,7 @@ pub fn recipes() -> impl Strategy<Value = Recipe> {
                     inputs,
                     outputs,
                     spatial,
+                    window: None,
                     dtype,
                     temperature,
                     scales,
@@ -173,6 +186,26 @@ pub fn recipes() -> impl Strategy<Value = Recipe> {
             },
         )
         .prop_filter("too large", |recipe| recipe.terms() <= MAX_TERMS)
+}
+
+/// [`recipes`] on small images, with windows of every kind.
+pub fn convolutions() -> impl Strategy<Value = Recipe> {
+    let kernel = prop_oneof![Just([3, 3]), [1..6usize, 1..6usize]];
+    let window = (kernel, select(vec![1, 1, 2, 3]), 0..4usize, select(vec![1, 1, 1, 2]));
+    let channels = prop_oneof![(1..4usize, 1..6usize, 1..20usize), (1..9usize, Just(1), 1..3usize)];
+    let sizes = (1..4usize, channels, [0..9usize, 0..9usize]);
+    let convolution = |(recipe, window, (batch, (groups, inputs, outputs), spare))| {
+        let (kernel, stride, padding, dilation) = window;
+        let window = Window { kernel, stride, padding, dilation };
+        let sides = std::iter::zip::<_, [usize; 2]>(window.least_image(), spare);
+        let spatial = sides.map(|(least, spare)| least + spare).collect();
+        let recipe: Recipe = recipe;
+        // The patches' gradients are rounded before they are added up.
+        let dtype = if recipe.dtype == DType::F64 { DType::F64 } else { DType::F32 };
+        Recipe { batch, groups, inputs, outputs, spatial, window: Some(window), dtype, ..recipe }
+    };
+    let all = (recipes(), window, sizes).prop_map(convolution);
+    all.prop_filter("too large", |recipe| recipe.terms() <= MAX_TERMS)
 }
 
 /// Runs a seeded property on every back end.

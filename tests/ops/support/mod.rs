@@ -2,13 +2,17 @@ mod backend;
 mod case;
 mod generate;
 mod tolerance;
+mod window;
 
 #[cfg(feature = "cuda")]
 pub use backend::cuda_backend;
 pub use backend::{Backend, backends, cpu_backends, devices};
 pub use case::{Case, Layout, Outcome, round_to, values};
-pub use generate::{Recipe, for_all, recipes};
+pub use generate::{Recipe, convolutions, for_all, recipes};
+#[cfg(feature = "cuda")]
+pub use tolerance::{Bounded, Expected};
 pub use tolerance::{assert_close, assert_matches_reference, magnitudes, output_tolerances};
+pub use window::Window;
 
 use candle_core::DType;
 

@@ -42,11 +42,11 @@ pub fn output_tolerances(case: &Case, expected: &[f64]) -> Vec<f64> {
 }
 
 /// For `x`, `weight` and `bias`, before the last rounding.
-fn gradient_tolerances(case: &Case, expected: &Outcome) -> [Vec<f64>; 3] {
+fn gradient_tolerances(case: &Case, expected: &Outcome, sizes: &[f64]) -> [Vec<f64>; 3] {
     let mut limits =
         [case.lower.len(), case.weight.len(), case.bias.len()].map(|len| vec![0.0; len]);
     let finite = |value: f64| if value.is_finite() { value.abs() } else { 0.0 };
-    for (y, size) in magnitudes(case).into_iter().enumerate() {
+    for (y, size) in sizes.iter().enumerate() {
         let relative = table(case.dtype).1 * size / case.temperature.abs();
         for side in 0..if case.point { 1 } else { 2 } {
             for (x, w) in case.reads(y) {
@@ -95,35 +95,76 @@ pub fn assert_close(what: &str, actual: &[f64], expected: &[f64], tolerances: &[
     }
 }
 
-pub fn assert_matches_reference(case: &Case, backend: &Backend) -> Outcome {
-    let (actual, expected) = (case.run(backend), case.reference());
-    let label = |what| format!("{}, {:?}: {what}", backend.name, case.dtype);
-    for (side, what) in ["lower bound", "upper bound"].into_iter().enumerate() {
-        let tolerances = output_tolerances(case, &expected.bounds[side]);
-        assert_close(&label(what), &actual.bounds[side], &expected.bounds[side], &tolerances);
+/// A result's right values, and the error that each may have before its last rounding.
+#[derive(Clone)]
+pub struct Bounded {
+    pub values: Vec<f64>,
+    pub limits: Vec<f64>,
+}
+
+/// What the reference and the accuracy table say of each part of an [`Outcome`].
+pub struct Expected {
+    pub bounds: [Bounded; 2],
+    pub gradients: [Option<Bounded>; 4],
+}
+
+impl Expected {
+    pub fn of(case: &Case) -> Self {
+        let Some(window) = case.window else { return Self::of_dense(case) };
+        let (patches, sources) = window.unfold(case);
+        let fold = |of_patches: &mut Vec<f64>| {
+            let mut sums = vec![0.0; case.lower.len()];
+            let parts =
+                sources.iter().zip(&*of_patches).filter_map(|(at, part)| at.zip(Some(part)));
+            parts.for_each(|(at, part)| sums[at] += part);
+            *of_patches = sums;
+        };
+        let mut expected = Self::of_dense(&patches);
+        for Bounded { values, limits } in expected.gradients[..2].iter_mut().flatten() {
+            fold(values);
+            fold(limits);
+        }
+        expected
     }
-    let [x, weight, bias] = gradient_tolerances(case, &expected);
-    let limits =
-        [("grad lower", &x), ("grad upper", &x), ("grad weight", &weight), ("grad bias", &bias)];
-    for (((what, limits), actual), expected) in
-        limits.into_iter().zip(&actual.gradients).zip(&expected.gradients)
-    {
-        assert_eq!(
-            actual.is_some(),
-            expected.is_some(),
-            "{} is missing or unexpected",
-            label(what)
-        );
-        if let (Some(actual), Some(expected)) = (actual, expected) {
-            let limit =
-                |(limit, value): (&f64, &f64)| limit + rounding(case.dtype, value.abs() + limit);
-            assert_close(
-                &label(what),
-                actual,
-                expected,
-                &limits.iter().zip(expected).map(limit).collect::<Vec<_>>(),
-            );
+
+    fn of_dense(case: &Case) -> Self {
+        let (outcome, sizes) = (case.reference(), magnitudes(case));
+        let [x, weight, bias] = gradient_tolerances(case, &outcome, &sizes);
+        let mut gradient_limits = [x.clone(), x, weight, bias].into_iter();
+        let limits: Vec<f64> = sizes.iter().map(|size| table(case.dtype).0 * size).collect();
+        Self {
+            bounds: outcome.bounds.map(|values| Bounded { values, limits: limits.clone() }),
+            gradients: outcome.gradients.map(|values| {
+                let limits = gradient_limits.next().unwrap();
+                values.map(|values| Bounded { values, limits })
+            }),
         }
     }
+
+    pub fn assert_met_by(&self, actual: &Outcome, dtype: DType, backend: &Backend) {
+        let bounds = actual.bounds.iter().zip(&self.bounds).map(|(a, b)| (Some(a), Some(b)));
+        let gradients = actual.gradients.iter().zip(&self.gradients);
+        let pairs = bounds.chain(gradients.map(|(a, b)| (a.as_ref(), b.as_ref())));
+        let names =
+            ["lower bound", "upper bound", "grad lower", "grad upper", "grad weight", "grad bias"];
+        for (name, pair) in names.into_iter().zip(pairs) {
+            let what = format!("{}, {dtype:?}: {name}", backend.name);
+            match pair {
+                (Some(actual), Some(Bounded { values, limits })) => {
+                    let rounded =
+                        |(limit, value): (&f64, &f64)| limit + rounding(dtype, value.abs() + limit);
+                    let tolerances: Vec<f64> = limits.iter().zip(values).map(rounded).collect();
+                    assert_close(&what, actual, values, &tolerances);
+                }
+                (None, None) => {}
+                _ => panic!("{what} is missing or unexpected"),
+            }
+        }
+    }
+}
+
+pub fn assert_matches_reference(case: &Case, backend: &Backend) -> Outcome {
+    let actual = case.run(backend);
+    Expected::of(case).assert_met_by(&actual, case.dtype, backend);
     actual
 }
