@@ -1,5 +1,6 @@
 //! A box of tensors.
 
+use candle_core::shape::{Dim, ShapeWithOneHole};
 use candle_core::{DType, Device, Result, Tensor};
 
 use crate::error::refuse;
@@ -94,26 +95,63 @@ impl Interval {
     /// If `radii` does not fit `centre`, or, on the CPU, holds a negative value or NaN. Reading
     /// values would make a GPU wait, so there that check is left to [`validate`](Self::validate).
     pub fn with_radii(centre: &Tensor, radii: &Tensor) -> Result<Self> {
-        check_float("centre", centre)?;
-        check_compatible(("radii", radii), ("centre", centre))?;
-        let Ok(spread) = radii.broadcast_as(centre.shape()) else {
-            refuse!(
-                "radii has shape {:?}, expected one that broadcasts to {:?} like centre",
-                radii.dims(),
-                centre.dims()
-            );
-        };
-        if radii.device().is_cpu() {
-            let values = host_values(radii)?;
-            if let Some(at) = values.iter().position(|radius| radius.is_nan() || *radius < 0.0) {
-                refuse!(
-                    "radii is {} at {:?}, expected 0 or more",
-                    values[at],
-                    unravel(at, radii.dims())
-                );
-            }
+        let radii = spread_radii(centre, radii)?;
+        Self::new(offset(centre, &radii, Tensor::sub)?, offset(centre, &radii, Tensor::add)?)
+    }
+
+    /// `centre ± radii`, widened as by [`around_outward`](Self::around_outward).
+    ///
+    /// # Errors
+    /// As for [`with_radii`](Self::with_radii).
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_logsumexp_bound::Interval;
+    /// let radii = Tensor::new(&[[0f32], [1e-9]], &Device::Cpu)?; // one for each sample
+    /// let x = Interval::with_radii_outward(&Tensor::new(&[[1f32], [1.]], &Device::Cpu)?, &radii)?;
+    /// assert!(x.upper().to_vec2::<f32>()?[1][0] > 1.);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn with_radii_outward(centre: &Tensor, radii: &Tensor) -> Result<Self> {
+        let radii = spread_radii(centre, radii)?;
+        if centre.elem_count() == 0 {
+            return Self::new(centre.clone(), centre.clone());
         }
-        Self::new((centre - &spread)?, (centre + &spread)?)
+        // With unit roundoff u, the reach and then each end are off by a few u·(|centre| + radius).
+        let format = Format::of(centre.dtype());
+        let size = (centre.detach().abs()?.to_dtype(radii.dtype())? + radii.detach())?;
+        let reach =
+            (radii + size.affine(6.0 * format.unit_roundoff(), 2.0 * format.smallest())?)?;
+        Self::new(offset(centre, &reach, Tensor::sub)?, offset(centre, &reach, Tensor::add)?)
+    }
+
+    /// The boxes side by side along `dim`, exactly.
+    ///
+    /// ```
+    /// # use candle_core::{Device, Tensor};
+    /// # use candle_logsumexp_bound::Interval;
+    /// let x = Interval::around(&Tensor::new(&[[1f32], [5.]], &Device::Cpu)?, 1.0)?;
+    /// let both = Interval::cat(&[&x, &x], 1)?.reshape(((),))?.detach();
+    /// assert_eq!(both.upper().to_vec1::<f32>()?, [2., 2., 6., 6.]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    pub fn cat(boxes: &[&Self], dim: impl Dim + Copy) -> Result<Self> {
+        let (lower, upper): (Vec<_>, Vec<_>) = boxes.iter().map(|x| (&x.lower, &x.upper)).unzip();
+        Self::new(Tensor::cat(&lower, dim)?, Tensor::cat(&upper, dim)?)
+    }
+
+    /// The same box in another shape, exactly.
+    pub fn reshape(&self, shape: impl ShapeWithOneHole) -> Result<Self> {
+        let lower = self.lower.reshape(shape)?;
+        let upper = self.upper.reshape(lower.shape())?;
+        Self::new(lower, upper)
+    }
+
+    /// The same box outside autograd's graph. Nothing is copied.
+    #[must_use]
+    pub fn detach(&self) -> Self {
+        let stacked = self.stacked.as_ref().map(Tensor::detach);
+        Self { lower: self.lower.detach(), upper: self.upper.detach(), stacked }
     }
 
     /// Clamps both ends to the range from `min` to `max`, such as that of a pixel. NaN stays NaN.
@@ -166,6 +204,41 @@ impl Interval {
     pub fn upper(&self) -> &Tensor {
         &self.upper
     }
+}
+
+/// Checks `radii`, and broadcasts them over `centre`. Halves become f32, since the broadcast's
+/// backward is a sum.
+fn spread_radii(centre: &Tensor, radii: &Tensor) -> Result<Tensor> {
+    check_float("centre", centre)?;
+    check_compatible(("radii", radii), ("centre", centre))?;
+    if radii.broadcast_as(centre.shape()).is_err() {
+        refuse!(
+            "radii has shape {:?}, expected one that broadcasts to {:?} like centre",
+            radii.dims(),
+            centre.dims()
+        );
+    }
+    if radii.device().is_cpu() {
+        let values = host_values(radii)?;
+        if let Some(at) = values.iter().position(|radius| radius.is_nan() || *radius < 0.0) {
+            refuse!(
+                "radii is {} at {:?}, expected 0 or more",
+                values[at],
+                unravel(at, radii.dims())
+            );
+        }
+    }
+    let widen = matches!(radii.dtype(), DType::F16 | DType::BF16) && centre.elem_count() > 0;
+    radii.to_dtype(if widen { DType::F32 } else { radii.dtype() })?.broadcast_as(centre.shape())
+}
+
+/// One end: `centre` moved by `reach`, which may have a wider dtype.
+fn offset(
+    centre: &Tensor,
+    reach: &Tensor,
+    shift: fn(&Tensor, &Tensor) -> Result<Tensor>,
+) -> Result<Tensor> {
+    shift(&centre.to_dtype(reach.dtype())?, reach)?.to_dtype(centre.dtype())
 }
 
 fn check_radius(radius: f64) -> Result<()> {

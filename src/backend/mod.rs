@@ -1,6 +1,7 @@
 //! Sends a checked call to its device's kernels. Nothing here or below knows of autograd.
 
 mod im2col;
+pub(crate) mod layers;
 
 use candle_core::{Device, Result, Tensor};
 

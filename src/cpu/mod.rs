@@ -7,6 +7,7 @@ mod careful;
 mod exp2;
 mod forward;
 mod halves;
+pub(crate) mod layers;
 mod matrix;
 mod memory;
 pub(crate) mod patches;

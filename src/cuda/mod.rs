@@ -6,6 +6,8 @@
 pub(crate) mod driver;
 #[cfg(feature = "cuda")]
 mod launch;
+#[cfg(feature = "cuda")]
+pub(crate) mod layers;
 mod variants;
 
 #[cfg(feature = "cuda")]

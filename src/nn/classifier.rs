@@ -1,35 +1,59 @@
 //! Worst-case logits, the robust loss and certificates.
 
+use candle_core::scalar::TensorOrScalar;
 use candle_core::{DType, Result, Tensor};
-use candle_nn::{Linear, Module, ModuleT};
+use candle_nn::{Linear, ModuleT};
 
-use super::linear::{Parameters, centre_and_radius};
-use super::{IntervalModule, Mode, Sequential, rounding};
+use super::linear::broadcast_bias;
+use super::loss::wide_loss;
+use super::precision::Precision;
+use super::rounding::filled_like;
+use super::{IntervalModule, Mode, Sequential, check_paired};
 use crate::Interval;
+use crate::autograd::layers::margins;
 use crate::error::refuse;
+use crate::problem::check_size;
+use crate::problem::layers::{Head, Margins};
 
-/// Up to this many classes, one matrix product over every pair of classes is cheaper than a
-/// matrix of weight differences for each sample.
-const PAIRWISE_CLASSES: usize = 32;
+/// Besides those of its sum, a product passes through these roundings: the weights' difference, and
+/// adding the biases', with two to spare.
+const EXTRA_ROUNDINGS: usize = 4;
 
 /// A body that yields `[B, F]` features, and a linear head that turns them into `K` logits.
 ///
 /// The head is kept apart so that the margin can be folded into it: bounding
 /// `(weight[k] − weight[label])·features` is exact, while subtracting one logit's bounds from
-/// another's lets a feature take both its ends at once.
+/// another's lets a feature take both its ends at once. A bias of −∞ masks a class.
 ///
 /// Labels are `[B]`, of any integer dtype. One outside `0..K` is an error on the CPU. On a GPU,
 /// where looking would block, it gives NaN logits and no certificate.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_logsumexp_bound::Interval;
+/// use candle_logsumexp_bound::nn::{self, Classifier, Mode};
+///
+/// let head = candle_nn::Linear::new(Tensor::new(&[[3f32], [1.]], &Device::Cpu)?, None);
+/// let model = Classifier::new(nn::seq(), head)?;
+/// let (points, labels) = (Tensor::new(&[[2f32]], &Device::Cpu)?, Tensor::new(&[0u32], &Device::Cpu)?);
+/// let x = Interval::around(&points, 0.5)?;
+///
+/// let (worst, clean) = model.paired_logits(&x, &points, &labels, Mode::Eval)?;
+/// assert_eq!(worst.to_vec2::<f32>()?, [[0., -3.]]); // (1 − 3) · 1.5
+/// assert_eq!(clean.to_vec2::<f32>()?, [[0., -4.]]);
+/// let mixed = model.mixed_loss(&x, &points, &labels, 0.5, 0.0, Mode::Eval)?.to_scalar::<f32>()?;
+/// assert!(mixed < model.robust_loss(&x, &labels, Mode::Eval)?.to_scalar()?);
+/// assert_eq!(model.certified(&x, &labels)?.to_vec1::<u8>()?, [1]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
 #[derive(Debug)]
 pub struct Classifier {
     body: Sequential,
     head: Linear,
-    /// `0..K`, uploaded once so that no step copies from the host.
-    classes: Tensor,
 }
 
 impl Classifier {
-    /// `head` has a weight of `[K, F]`, with at least two classes.
+    /// `head` has a weight of `[K, F]`, with at least two classes, and any bias is `[K]`.
     pub fn new(body: Sequential, head: Linear) -> Result<Self> {
         let &[classes @ (2..), _] = head.weight().dims() else {
             refuse!(
@@ -37,21 +61,99 @@ impl Classifier {
                 head.weight().dims()
             );
         };
-        let classes = Tensor::arange(0, classes as i64, head.weight().device())?;
-        Ok(Self { body, head, classes })
+        if let Some(bias) = head.bias().filter(|bias| bias.broadcast_as((1, classes)).is_err()) {
+            refuse!("classifier: the head's bias is {:?}, expected [{classes}]", bias.dims());
+        }
+        check_size("the head's weight", head.weight().dims())?;
+        Ok(Self { body, head })
+    }
+
+    /// The layers before the head.
+    pub fn body(&self) -> &Sequential {
+        &self.body
+    }
+
+    /// The last layer.
+    pub fn head(&self) -> &Linear {
+        &self.head
     }
 
     /// `[B, K]`: an upper bound over `x` on `logit[k] − logit[label]`, which is 0 at the label.
     pub fn worst_case_logits(&self, x: &Interval, labels: &Tensor, mode: Mode) -> Result<Tensor> {
-        let is_label = self.one_hot(x, labels)?;
-        self.fold_margin(&self.body.forward_interval(x, mode)?, &is_label, mode)
+        check_labels(x.lower(), labels)?;
+        self.worst_case_logits_of(&self.body.forward_interval(x, mode)?, labels, mode)
+    }
+
+    /// The same from the body's output, such as the last of its
+    /// [`layer_bounds`](Sequential::layer_bounds).
+    pub fn worst_case_logits_of(
+        &self,
+        features: &Interval,
+        labels: &Tensor,
+        mode: Mode,
+    ) -> Result<Tensor> {
+        let precision = Precision::of_interval(features, mode);
+        let worst = self.bound_margins(&precision, features, labels)?;
+        if !precision.is_outward() || worst.elem_count() == 0 {
+            return precision.narrow(&worst);
+        }
+        // The label's 0 and a masked class's −∞ convert exactly, so they are not rounded up.
+        let exact = |value: f64| worst.eq(&filled_like(&worst, value)?);
+        let exact = exact(0.)?.maximum(&exact(f64::NEG_INFINITY)?)?.to_device(labels.device())?;
+        exact.where_cond(&precision.narrow(&worst)?, &precision.narrow_upper(&worst)?)
+    }
+
+    /// The [worst-case logits](Self::worst_case_logits), and `logit[k] − logit[label]` at `points`.
+    ///
+    /// In training both passes use the statistics and the dropout masks of `x`'s pass. So the first
+    /// bounds the second wherever `points`, such as clean or attacked images, lie within `x`.
+    pub fn paired_logits(
+        &self,
+        x: &Interval,
+        points: &Tensor,
+        labels: &Tensor,
+        mode: Mode,
+    ) -> Result<(Tensor, Tensor)> {
+        let (bounds, features) = self.paired_features(x, points, labels, mode)?;
+        let precision = Precision::of_points(&features)?;
+        let at_points =
+            self.margins(&precision, &features, &precision.widen(&features)?, labels)?;
+        Ok((self.worst_case_logits_of(&bounds, labels, mode)?, precision.narrow(&at_points)?))
     }
 
     /// The batch's mean cross-entropy on the [worst-case logits](Self::worst_case_logits), which
     /// bounds the cross-entropy at every point of `x`.
     pub fn robust_loss(&self, x: &Interval, labels: &Tensor, mode: Mode) -> Result<Tensor> {
-        // The label's own worst-case logit is 0, which leaves only the normaliser.
-        self.worst_case_logits(x, labels, mode)?.log_sum_exp(1)?.mean_all()
+        check_labels(x.lower(), labels)?;
+        let features = self.body.forward_interval(x, mode)?;
+        let precision = Precision::of_interval(&features, mode);
+        let worst = self.bound_margins(&precision, &features, labels)?;
+        precision.narrow(&wide_loss(&worst, &precision.scalar("q", 0., 0.)?)?)
+    }
+
+    /// `(1 − point_weight) · loss(worst case) + point_weight · loss(points)`, on the
+    /// [paired logits](Self::paired_logits).
+    ///
+    /// The loss is [`generalised_cross_entropy`](super::generalised_cross_entropy) with exponent
+    /// `q`. Like `q`, `point_weight` is a number or a tensor of one element; it is from 0 to 1.
+    pub fn mixed_loss(
+        &self,
+        x: &Interval,
+        points: &Tensor,
+        labels: &Tensor,
+        point_weight: impl TensorOrScalar,
+        q: impl TensorOrScalar,
+        mode: Mode,
+    ) -> Result<Tensor> {
+        let precision = Precision::of_interval(x, mode);
+        let weight = precision.scalar("point_weight", point_weight, 1.)?;
+        let q = precision.scalar("q", q, f64::INFINITY)?;
+        let (bounds, features) = self.paired_features(x, points, labels, mode)?;
+        let worst = self.bound_margins(&precision, &bounds, labels)?;
+        let at_points =
+            self.margins(&precision, &features, &precision.widen(&features)?, labels)?;
+        let robust = (wide_loss(&worst, &q)? * weight.affine(-1., 1.)?)?;
+        precision.narrow(&(robust + (wide_loss(&at_points, &q)? * weight)?)?)
     }
 
     /// `[B]` of `u8`: 1 where the label's logit is strictly the largest at every point of `x`, in
@@ -59,90 +161,103 @@ impl Classifier {
     ///
     /// A tie, a NaN, or `lower > upper` in a sample's input or features gives 0.
     pub fn certified(&self, x: &Interval, labels: &Tensor) -> Result<Tensor> {
-        let is_label = self.one_hot(x, labels)?;
+        check_labels(x.lower(), labels)?;
         if labels.elem_count() == 0 {
             return Tensor::zeros(0, DType::U8, labels.device());
         }
-        let features = self.body.forward_interval(x, Mode::Outward)?;
-        let worst = self.fold_margin(&features, &is_label, Mode::Outward)?;
-        let beaten = worst.lt(&worst.zeros_like()?)?.maximum(&is_label)?.min(1)?;
+        // Detaching frees each layer's memory as soon as the next is done.
+        let features = self
+            .body
+            .fold(x.detach(), |layer, x| Ok(layer.forward_interval(&x, Mode::Outward)?.detach()))?;
+        let precision = Precision::of_interval(&features, Mode::Outward);
+        let worst = self.bound_margins(&precision, &features, labels)?.detach();
+        // The label's own margin is 0, so every other class must count.
+        let beaten = worst.lt(&worst.zeros_like()?)?.to_dtype(DType::U32)?.sum(1)?;
+        let rivals = filled_like(&beaten, (worst.dim(1)? - 1) as f64)?;
+        let all_beaten = beaten.eq(&rivals)?.to_device(labels.device())?;
         let ordered = |x: &Interval| x.lower().le(x.upper())?.flatten_from(1)?.min(1);
-        beaten.minimum(&ordered(x)?)?.minimum(&ordered(&features)?)
+        all_beaten.minimum(&ordered(x)?)?.minimum(&ordered(&features)?)
     }
 
-    /// `[B, K]` of `u8`, with a 1 at each sample's label.
-    fn one_hot(&self, x: &Interval, labels: &Tensor) -> Result<Tensor> {
-        let shape = x.lower().dims();
-        if shape.len() < 2 || labels.dims() != &shape[..1] || !labels.dtype().is_int() {
-            refuse!(
-                "classifier: x is {shape:?} and labels are {:?} {:?}, expected [B, C, *spatial] \
-                 and integers [B]",
-                labels.dtype(),
-                labels.dims()
-            );
-        }
-        let classes = self.classes.elem_count();
-        if labels.elem_count() == 0 {
-            return Tensor::zeros((0, classes), DType::U8, labels.device());
-        }
-        let labels = labels.to_dtype(DType::I64)?;
-        if labels.device().is_cpu() {
-            let mut values = labels.to_vec1::<i64>()?.into_iter().enumerate();
-            if let Some((at, label)) = values.find(|(_, l)| !(0..classes as i64).contains(l)) {
-                refuse!("classifier: labels[{at}] is {label}, expected a class in 0..{classes}");
-            }
-        }
-        labels.unsqueeze(1)?.broadcast_eq(&self.classes.unsqueeze(0)?)
+    fn paired_features(
+        &self,
+        x: &Interval,
+        points: &Tensor,
+        labels: &Tensor,
+        mode: Mode,
+    ) -> Result<(Interval, Tensor)> {
+        check_labels(x.lower(), labels)?;
+        check_paired(x, points)?;
+        self.body.forward_paired(x, points, mode)
     }
 
-    fn fold_margin(&self, features: &Interval, is_label: &Tensor, mode: Mode) -> Result<Tensor> {
-        let expected = [is_label.dim(0)?, self.head.weight().dim(1)?];
-        if features.lower().dims() != expected {
+    fn bound_margins(
+        &self,
+        precision: &Precision,
+        features: &Interval,
+        labels: &Tensor,
+    ) -> Result<Tensor> {
+        self.margins(precision, features.lower(), &precision.stack(features)?, labels)
+    }
+
+    /// The widened margins of `values`, which is one or both ends of an input like `features`.
+    fn margins(
+        &self,
+        precision: &Precision,
+        features: &Tensor,
+        values: &Tensor,
+        labels: &Tensor,
+    ) -> Result<Tensor> {
+        check_labels(features, labels)?;
+        let (batch, (classes, inputs)) = (labels.elem_count(), self.head.weight().dims2()?);
+        if features.dims() != [batch, inputs] {
             refuse!(
-                "classifier: the body's output is {:?}, expected {expected:?} for the head",
-                features.lower().dims()
+                "classifier: the body's output is {:?}, expected {:?} for the head",
+                features.dims(),
+                [batch, inputs]
             );
         }
-        let dtype = features.lower().dtype();
-        let head = Parameters::new(self.head.weight(), self.head.bias(), features)?;
-        if mode != Mode::Outward {
-            return margin_bound(&head, features, &is_label.to_dtype(dtype)?);
+        check_size("the features, with all their ends,", values.dims())?;
+        check_size("the logits", &[batch, classes])?;
+        let mut bias = precision.optional("bias", self.head.bias())?;
+        if broadcast_bias(&self.head).is_some() {
+            bias = bias.map(|bias| bias.broadcast_as((1, classes))?.squeeze(0)).transpose()?;
         }
-        let head = head.map(|p| p.to_dtype(DType::F64))?;
-        let (features, one_hot) = (rounding::in_f64(features)?, is_label.to_dtype(DType::F64)?);
-        let worst = margin_bound(&head, &features, &one_hot)?;
-        let magnitude = head.map(|p| p.detach().abs())?.linear(&rounding::magnitude(&features)?)?;
-        let magnitude = magnitude.broadcast_add(&at_label(&magnitude, &one_hot)?)?;
-        let error = rounding::sum_error(&magnitude, expected[1] + 4)?;
-        let worst = rounding::round_up(&(worst + error)?, dtype)?;
-        is_label.where_cond(&worst.zeros_like()?, &worst)
+        let head = Head {
+            x: values.clone(),
+            weight: precision.parameter("weight", self.head.weight())?,
+            bias,
+            labels: labels.to_device(precision.working_device())?,
+        };
+        let ends = if values.dims() == features.dims() { 1 } else { 2 };
+        let slack = precision.slack(inputs + EXTRA_ROUNDINGS);
+        margins(Margins { batch, classes, features: inputs, ends, slack }, &head)
     }
 }
 
 impl ModuleT for Classifier {
     /// The logits `[B, K]` at a batch of points.
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
-        self.head.forward(&self.body.forward_t(x, train)?)
+        self.head.forward_points(&self.body.forward_t(x, train)?, train)
     }
 }
 
-/// `[B, 1]`: each row's entry at its label, exactly, or NaN (0/0) for a row with no label.
-fn at_label(values: &Tensor, one_hot: &Tensor) -> Result<Tensor> {
-    (values * one_hot)?.sum_keepdim(1)? / one_hot.sum_keepdim(1)?
-}
-
-/// `logit[k] − logit[label]` at the centre, plus `|weight[k] − weight[label]|·radius`.
-fn margin_bound(head: &Parameters, features: &Interval, one_hot: &Tensor) -> Result<Tensor> {
-    let (centre, radius) = centre_and_radius(features)?;
-    let logits = head.linear(&centre)?;
-    let (samples, classes) = logits.dims2()?;
-    // [R, F] to [R, K, F]
-    let distances = |rows: &Tensor| head.weight.broadcast_sub(&rows.unsqueeze(1)?)?.abs();
-    let spread = if classes <= PAIRWISE_CLASSES {
-        let pairs = radius.matmul(&distances(&head.weight)?.flatten_to(1)?.t()?)?;
-        pairs.reshape((samples, classes, classes))?.broadcast_mul(&one_hot.unsqueeze(1)?)?.sum(2)?
-    } else {
-        distances(&one_hot.matmul(&head.weight)?)?.matmul(&radius.unsqueeze(2)?)?.squeeze(2)?
-    };
-    logits.broadcast_sub(&at_label(&logits, one_hot)?)? + spread
+fn check_labels(x: &Tensor, labels: &Tensor) -> Result<()> {
+    let shape = x.dims();
+    if shape.len() < 2 || labels.dims() != &shape[..1] || !labels.dtype().is_int() {
+        refuse!(
+            "classifier: x is {shape:?} and labels are {:?} {:?}, expected [B, C, *spatial] and \
+             integers [B]",
+            labels.dtype(),
+            labels.dims()
+        );
+    }
+    if !labels.device().same_device(x.device()) {
+        refuse!(
+            "classifier: labels are on {:?}, expected {:?} like x",
+            labels.device(),
+            x.device()
+        );
+    }
+    Ok(())
 }

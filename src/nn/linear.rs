@@ -1,134 +1,162 @@
-//! Intervals through affine maps: candle-nn's `Linear` and `Conv2d`, and a fixed scale and shift.
+//! Intervals and points through candle-nn's `Linear`, `Conv1d` and `Conv2d`, as one fused op.
 
-use candle_core::conv::CudnnFwdAlgo;
-use candle_core::{DType, Result, Tensor};
-use candle_nn::{Conv2d, Linear, Module};
+use candle_core::{Result, Tensor};
+use candle_nn::{Conv1d, Conv1dConfig, Conv2d, Conv2dConfig, Linear};
 
-use super::{IntervalModule, Mode, rounding};
+use super::precision::Precision;
+use super::{IntervalModule, Mode};
 use crate::Interval;
+use crate::autograd::layers::convolve;
 use crate::error::refuse;
-use crate::problem::Window;
+use crate::problem::layers::{Axis, Convolution};
+use crate::problem::{Window, check_size};
 
-pub(super) fn centre_and_radius(x: &Interval) -> Result<(Tensor, Tensor)> {
-    let (lower, upper) = ((x.lower() * 0.5)?, (x.upper() * 0.5)?);
-    Ok(((&upper + &lower)?, (upper - lower)?))
+/// Besides those of its sum, a product passes through these roundings: two for the centre or the
+/// radius, one for the bias and one for joining the two.
+const EXTRA_ROUNDINGS: usize = 4;
+
+/// A layer applied to an input of one shape.
+struct Call<'a> {
+    weight: &'a Tensor,
+    bias: Option<&'a Tensor>,
+    groups: usize,
+    axes: [Axis; 2],
+    batch: usize,
+    /// The shape of one end of the output.
+    output: Vec<usize>,
 }
 
-/// The parameters of an affine map whose outputs run along the weight's first axis.
-pub(super) struct Parameters {
-    pub weight: Tensor,
-    pub bias: Option<Tensor>,
+impl<'a> Call<'a> {
+    fn dense(layer: &'a Linear, x: &[usize]) -> Result<Self> {
+        let weight = layer.weight();
+        let (leading, outputs) = match (x, weight.dims()) {
+            ([leading @ .., features], [outputs, inputs])
+                if features == inputs && !leading.is_empty() =>
+            {
+                (leading, *outputs)
+            }
+            (_, weight) => refuse!(
+                "linear: x is {x:?} and weight is {weight:?}, expected [B, ..., F] and [outputs, F]"
+            ),
+        };
+        check_size("x", x)?;
+        Ok(Self {
+            weight,
+            bias: layer.bias().filter(|_| broadcast_bias(layer).is_none()),
+            groups: 1,
+            axes: [Axis::UNIT; 2],
+            batch: leading.iter().product(),
+            output: [leading, &[outputs]].concat(),
+        })
+    }
+
+    fn conv1d(layer: &'a Conv1d, x: &[usize]) -> Result<Self> {
+        let (Conv1dConfig { padding, stride, dilation, groups, .. }, weight) =
+            (*layer.config(), layer.weight());
+        let (&[batch, channels, len], &[outputs, inputs, taps]) = (x, weight.dims()) else {
+            refuse!(
+                "conv1d: x is {x:?} and weight is {:?}, expected [B, CI, L] and [CO, CI/G, K]",
+                weight.dims()
+            );
+        };
+        let config = Conv2dConfig { padding, stride, dilation, groups, cudnn_fwd_algo: None };
+        let window = Window::new(&[batch, channels, 1, len], &[outputs, inputs, 1, taps], &config)
+            .map_err(|error| error.context("conv1d, checked as a conv2d of one row"))?;
+        let axes = [Axis::UNIT, Axis::of(&window)[1]];
+        let output = vec![batch, outputs, axes[1].output];
+        Ok(Self { weight, bias: layer.bias(), groups, axes, batch, output })
+    }
+
+    fn conv2d(layer: &'a Conv2d, x: &[usize]) -> Result<Self> {
+        let (weight, groups) = (layer.weight(), layer.config().groups);
+        let window = Window::new(x, weight.dims(), layer.config())?;
+        let output = [[x[0], weight.dim(0)?], window.output].concat();
+        Ok(Self {
+            weight,
+            bias: layer.bias(),
+            groups,
+            axes: Axis::of(&window),
+            batch: x[0],
+            output,
+        })
+    }
+
+    /// `x` is widened, and has `ends` ends along its first axis.
+    fn apply(mut self, precision: &Precision, x: &Tensor, ends: usize) -> Result<Tensor> {
+        let (outputs, inputs) = (self.weight.dim(0)?, self.weight.dim(1)?);
+        if let Some(bias) = self.bias.filter(|bias| bias.dims() != [outputs]) {
+            refuse!("bias has shape {:?}, expected [{outputs}]", bias.dims());
+        }
+        let [rows, columns] = self.axes;
+        let patches =
+            [ends, self.groups, inputs, rows.kernel, columns.kernel, rows.output, columns.output];
+        check_size("x, with all its ends,", x.dims())?;
+        check_size("the weight, once for each end,", &[&[ends], self.weight.dims()].concat())?;
+        check_size("one sample's patches", &patches)?;
+        check_size("the output, with all its ends,", &[&[ends], &self.output[..]].concat())?;
+        let problem = Convolution {
+            batch: self.batch,
+            groups: self.groups,
+            inputs,
+            outputs: outputs / self.groups,
+            axes: self.axes,
+            ends,
+            slack: precision.slack(inputs * rows.kernel * columns.kernel + EXTRA_ROUNDINGS),
+        };
+        self.output[0] *= ends;
+        let weight = precision.parameter("weight", self.weight)?;
+        convolve(problem, x, &weight, precision.optional("bias", self.bias)?.as_ref(), &self.output)
+    }
+
+    fn bounds(self, x: &Interval, mode: Mode) -> Result<Interval> {
+        let precision = Precision::of_interval(x, mode);
+        precision.unstack(self.apply(&precision, &precision.stack(x)?, 2)?)
+    }
+
+    fn points(self, x: &Tensor) -> Result<Tensor> {
+        let precision = Precision::of_points(x)?;
+        precision.narrow(&self.apply(&precision, &precision.widen(x)?, 1)?)
+    }
 }
 
-impl Parameters {
-    /// Checks the dtype here, since outward rounding's conversions would hide a mismatch.
-    pub fn new(weight: &Tensor, bias: Option<&Tensor>, x: &Interval) -> Result<Self> {
-        let dtype = x.lower().dtype();
-        if weight.dtype() != dtype {
-            refuse!("x is {dtype:?}, expected the weight's dtype, {:?}", weight.dtype());
-        }
-        Ok(Self { weight: weight.clone(), bias: bias.cloned() })
-    }
-
-    pub fn map(&self, f: impl Fn(&Tensor) -> Result<Tensor>) -> Result<Self> {
-        Ok(Self { weight: f(&self.weight)?, bias: self.bias.as_ref().map(f).transpose()? })
-    }
-
-    pub fn linear(&self, x: &Tensor) -> Result<Tensor> {
-        Linear::new(self.weight.clone(), self.bias.clone()).forward(x)
-    }
-
-    /// The ends `apply(centre) ∓ |weight|·radius`, rounded to nearest.
-    fn ends(
-        &self,
-        x: &Interval,
-        apply: impl Fn(&Self, &Tensor) -> Result<Tensor>,
-    ) -> Result<(Tensor, Tensor)> {
-        let (centre, radius) = centre_and_radius(x)?;
-        let centre = apply(self, &centre)?;
-        let radius = apply(&Self { weight: self.weight.abs()?, bias: None }, &radius)?;
-        Ok(((&centre - &radius)?, (centre + radius)?))
-    }
-
-    fn bound(
-        &self,
-        x: &Interval,
-        mode: Mode,
-        apply: impl Fn(&Self, &Tensor) -> Result<Tensor>,
-    ) -> Result<Interval> {
-        if mode != Mode::Outward {
-            let (lower, upper) = self.ends(x, apply)?;
-            return Interval::new(lower, upper);
-        }
-        let dtype = x.lower().dtype();
-        let (wide, x) = (self.map(|p| p.to_dtype(DType::F64))?, rounding::in_f64(x)?);
-        let (lower, upper) = wide.ends(&x, &apply)?;
-        let magnitude = apply(&wide.map(|p| p.detach().abs())?, &rounding::magnitude(&x)?)?;
-        let terms: usize = self.weight.dims().iter().skip(1).product();
-        let error = rounding::sum_error(&magnitude, terms + 3)?;
-        rounding::enclose(&(lower - &error)?, &(upper + error)?, dtype)
-    }
+/// candle's `Linear` takes any bias that broadcasts. One that is not `[outputs]` is added afterwards.
+pub(super) fn broadcast_bias(layer: &Linear) -> Option<&Tensor> {
+    layer.bias().filter(|bias| Some(bias.dims()) != layer.weight().dims().get(..1))
 }
 
 impl IntervalModule for Linear {
     fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
-        Parameters::new(self.weight(), self.bias(), x)?.bound(x, mode, Parameters::linear)
+        let y = Call::dense(self, x.lower().dims())?.bounds(x, mode)?;
+        match broadcast_bias(self) {
+            Some(bias) => y.add(&Interval::new(bias.clone(), bias.clone())?, mode),
+            None => Ok(y),
+        }
+    }
+
+    fn forward_points(&self, x: &Tensor, _: bool) -> Result<Tensor> {
+        let y = Call::dense(self, x.dims())?.points(x)?;
+        let Some(bias) = broadcast_bias(self) else { return Ok(y) };
+        let precision = Precision::of_points(x)?;
+        precision.narrow(&precision.widen(&y)?.broadcast_add(&precision.parameter("bias", bias)?)?)
+    }
+}
+
+impl IntervalModule for Conv1d {
+    fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
+        Call::conv1d(self, x.lower().dims())?.bounds(x, mode)
+    }
+
+    fn forward_points(&self, x: &Tensor, _: bool) -> Result<Tensor> {
+        Call::conv1d(self, x.dims())?.points(x)
     }
 }
 
 impl IntervalModule for Conv2d {
     fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
-        let mut config = *self.config();
-        // candle's convolution panics on a window that does not fit.
-        Window::new(x.lower().dims(), self.weight().dims(), &config)?;
-        if mode == Mode::Outward {
-            // The error bound is for sums of products, which FFT and Winograd algorithms are not.
-            config.cudnn_fwd_algo = Some(CudnnFwdAlgo::ImplicitGemm);
-        }
-        Parameters::new(self.weight(), self.bias(), x)?.bound(x, mode, |parameters, x| {
-            Conv2d::new(parameters.weight.clone(), parameters.bias.clone(), config).forward(x)
-        })
-    }
-}
-
-/// `y = scale·x + shift` with fixed scalars, for standardising a model's input.
-#[derive(Clone, Copy, Debug)]
-pub struct Affine {
-    scale: f64,
-    shift: f64,
-}
-
-impl Affine {
-    /// Fails unless both numbers are finite.
-    pub fn new(scale: f64, shift: f64) -> Result<Self> {
-        if !(scale.is_finite() && shift.is_finite()) {
-            refuse!("affine: scale is {scale} and shift is {shift}, expected both to be finite");
-        }
-        Ok(Self { scale, shift })
+        Call::conv2d(self, x.lower().dims())?.bounds(x, mode)
     }
 
-    fn ends(&self, x: &Interval) -> Result<(Tensor, Tensor)> {
-        let (lower, upper) = (self.forward(x.lower())?, self.forward(x.upper())?);
-        Ok(if self.scale < 0. { (upper, lower) } else { (lower, upper) })
-    }
-}
-
-impl Module for Affine {
-    fn forward(&self, x: &Tensor) -> Result<Tensor> {
-        x.affine(self.scale, self.shift)
-    }
-}
-
-impl IntervalModule for Affine {
-    fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
-        if mode != Mode::Outward {
-            let (lower, upper) = self.ends(x)?;
-            return Interval::new(lower, upper);
-        }
-        let wide = rounding::in_f64(x)?;
-        let (lower, upper) = self.ends(&wide)?;
-        let magnitude = rounding::magnitude(&wide)?.affine(self.scale.abs(), self.shift.abs())?;
-        let error = rounding::sum_error(&magnitude, 2)?;
-        rounding::enclose(&(lower - &error)?, &(upper + error)?, x.lower().dtype())
+    fn forward_points(&self, x: &Tensor, _: bool) -> Result<Tensor> {
+        Call::conv2d(self, x.dims())?.points(x)
     }
 }

@@ -2,8 +2,8 @@
 //!
 //! Everything follows candle-nn: parameters come from a [`VarBuilder`](candle_nn::VarBuilder), and
 //! points go through [`Module`](candle_nn::Module), or [`ModuleT`] where training differs from
-//! evaluation. Intervals go through [`IntervalModule`], which candle-nn's own `Linear`, `Conv2d`
-//! and `Activation` implement too.
+//! evaluation. Intervals go through [`IntervalModule`], which candle-nn's own `Linear`, `Conv1d`,
+//! `Conv2d`, `PReLU` and `Activation` implement too.
 //!
 //! ```
 //! use candle_core::{DType, Device, Tensor};
@@ -32,26 +32,39 @@
 //! ```
 
 mod activation;
-mod centring;
+mod affine;
+mod arithmetic;
 mod classifier;
+mod dropout;
+mod init;
 mod linear;
 mod logsumexp;
+mod loss;
+mod normalisation;
+mod pooling;
+mod precision;
 mod rounding;
+mod running;
 mod schedule;
 mod sequential;
 
-use candle_core::Result;
+use candle_core::{Result, Tensor};
 use candle_nn::ModuleT;
 
 use crate::Interval;
+use crate::problem::check_alike;
 
-pub use activation::Tanh;
-pub use centring::{Centring, centring};
+pub use activation::{Monotone, Tanh};
+pub use affine::Affine;
 pub use classifier::Classifier;
-pub use linear::Affine;
+pub use dropout::{Dropout, dropout};
+pub use init::{ibp_init, seeded, weight_init};
 pub use logsumexp::{LogSumExp, LogSumExpConv2d, logsumexp_conv2d, logsumexp_dense};
+pub use loss::generalised_cross_entropy;
+pub use normalisation::{BatchNorm, BatchNormConfig, Centring, Standardise, batch_norm, centring};
+pub use pooling::{AvgPool2d, MaxPool2d};
 pub use schedule::EpsilonSchedule;
-pub use sequential::{Flatten, Sequential, seq};
+pub use sequential::{Flatten, Residual, Sequential, seq};
 
 /// How a layer treats an interval.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -72,4 +85,30 @@ pub trait IntervalModule: ModuleT {
     /// Under [`Mode::Outward`] each end must hold in spite of rounding, or be NaN, and a NaN that
     /// comes in must not turn into a number. [`Classifier::certified`] relies on both.
     fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval>;
+
+    /// The outputs at points, as a [`Sequential`] computes them: by default, `forward_t`.
+    ///
+    /// candle-nn's `Linear`, `Conv1d`, `Conv2d` and `PReLU` override it with this crate's kernels,
+    /// which sum halves in f32 and have a right, fast backward for every stride.
+    fn forward_points(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        self.forward_t(x, train)
+    }
+
+    /// The bounds over `x` and the outputs at `points`, of one and the same function.
+    ///
+    /// The default makes two separate passes. A layer that takes statistics from a training batch,
+    /// draws random numbers or holds other layers must override it, so that the points share what
+    /// the interval's pass used.
+    fn forward_paired(
+        &self,
+        x: &Interval,
+        points: &Tensor,
+        mode: Mode,
+    ) -> Result<(Interval, Tensor)> {
+        Ok((self.forward_interval(x, mode)?, self.forward_points(points, mode == Mode::Train)?))
+    }
+}
+
+fn check_paired(x: &Interval, points: &Tensor) -> Result<()> {
+    check_alike(("points", points), ("x", x.lower()))
 }

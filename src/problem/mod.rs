@@ -1,6 +1,7 @@
 //! A checked call, and the types that pass between the ops and the back ends.
 
 mod check;
+pub(crate) mod layers;
 mod locks;
 mod pass;
 mod window;

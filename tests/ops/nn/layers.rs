@@ -105,7 +105,7 @@ fn centring_follows_the_batch_in_training_and_its_saved_mean_afterwards() -> Res
         trained.save(folder.path().join("model"))?;
         let restored = layer(&loaded)?;
         loaded.load(folder.path().join("model"))?;
-        assert_eq!(values(restored.forward_interval(&x, Mode::Eval)?.lower()), [7.0, 27.0]);
+        assert_eq!(values(restored.forward_interval(&x, Mode::Eval)?.lower()), [-11.0, 9.0]);
     }
     Ok(())
 }

@@ -1,0 +1,93 @@
+//! The layers' fused passes as differentiable ops. Arguments are f32 or f64, in any layout.
+
+mod node;
+
+use candle_core::{Result, Tensor};
+
+use crate::backend::layers::{self as backend, convolution::Convolver};
+use crate::problem::layers::{
+    ChannelParameters, Convolution, Head, Margins, Normalisation, Pooling,
+};
+use node::attach;
+
+/// A tensor as the back ends take it: contiguous, and outside the graph.
+fn plain(tensor: &Tensor) -> Result<Tensor> {
+    tensor.detach().contiguous()
+}
+
+fn plain_if_any(tensor: Option<&Tensor>) -> Result<Option<Tensor>> {
+    tensor.map(plain).transpose()
+}
+
+/// The output, and the running mean and variance after this batch. No gradient reaches the
+/// parameters' mean or variance.
+pub(crate) fn normalise(
+    p: Normalisation,
+    x: &Tensor,
+    parameters: &ChannelParameters,
+) -> Result<(Tensor, [Tensor; 2])> {
+    let inputs = [Some(x), parameters.weight.as_ref(), parameters.bias.as_ref()];
+    let (x, shape) = (plain(x)?, x.shape());
+    let parameters = ChannelParameters {
+        mean: plain(&parameters.mean)?,
+        variance: plain_if_any(parameters.variance.as_ref())?,
+        weight: plain_if_any(inputs[1])?,
+        bias: plain_if_any(inputs[2])?,
+    };
+    let (y, statistics) = backend::normalise(&p, &x, &parameters)?;
+    let row = |row: usize| statistics.narrow(0, row * p.channels, p.channels);
+    let running = [row(2)?, row(3)?];
+    let y = attach(inputs, y, shape, move |grad, _| {
+        Ok(backend::normalise_backward(&p, &x, &parameters, &statistics, grad)?.map(Some))
+    })?;
+    Ok((y, running))
+}
+
+/// `dims` is the shape to give the result.
+pub(crate) fn convolve(
+    p: Convolution,
+    x: &Tensor,
+    weight: &Tensor,
+    bias: Option<&Tensor>,
+    dims: &[usize],
+) -> Result<Tensor> {
+    let convolver = Convolver::new(p, plain(x)?, plain(weight)?, plain_if_any(bias)?);
+    attach([Some(x), Some(weight), bias], convolver.forward()?, dims, move |grad, needed| {
+        convolver.backward(grad, needed)
+    })
+}
+
+/// `x` is `[N, C, H, W]`.
+pub(crate) fn pool(p: Pooling, x: &Tensor) -> Result<Tensor> {
+    let (images, shape) = (plain(x)?, (x.dim(0)?, x.dim(1)?, p.axes[0].output, p.axes[1].output));
+    attach([Some(x), None, None], backend::pool(&p, &images)?, shape, move |grad, _| {
+        Ok([Some(backend::pool_backward(&p, &images, grad)?), None, None])
+    })
+}
+
+pub(crate) fn margins(p: Margins, head: &Head) -> Result<Tensor> {
+    let inputs = [Some(&head.x), Some(&head.weight), head.bias.as_ref()];
+    let head = Head {
+        x: plain(&head.x)?,
+        weight: plain(&head.weight)?,
+        bias: plain_if_any(head.bias.as_ref())?,
+        labels: head.labels.detach(),
+    };
+    attach(inputs, backend::margins(&p, &head)?, (p.batch, p.classes), move |grad, needed| {
+        let x = needed[0].then(|| backend::margins_input_gradient(&p, &head, grad)).transpose()?;
+        let [weight, bias] = match needed[1] || needed[2] {
+            true => backend::margins_parameter_gradients(&p, &head, grad)?.map(Some),
+            false => [None, None],
+        };
+        Ok([x, weight, bias])
+    })
+}
+
+/// The mean generalised cross-entropy of `[B, K]` margins. No gradient reaches the scalar `q`.
+pub(crate) fn loss(margins: &Tensor, q: &Tensor) -> Result<Tensor> {
+    let (values, q) = (plain(margins)?, plain(q)?);
+    let (loss, rows) = backend::loss(&values, &q)?;
+    attach([Some(margins), None, None], loss, (), move |grad, _| {
+        Ok([Some(backend::loss_backward(&values, &q, &rows, grad)?), None, None])
+    })
+}

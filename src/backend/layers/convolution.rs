@@ -1,0 +1,139 @@
+//! An ordinary convolution of points or intervals, as candle's matrix products on patches.
+//!
+//! The patches are `KH·KW` times the size of the input, so none outlives its chunk. Backward
+//! gathers them again.
+
+use candle_core::{Device, Result, Storage, Tensor};
+
+use super::{allocate, filled, pass};
+use crate::problem::layers::{Chunk, Convolution};
+use crate::problem::untracked;
+
+/// Elements in a chunk's patches or products. The CPU gains from its cache, a GPU from few launches.
+const CPU_CHUNK: usize = 1 << 21;
+const GPU_CHUNK: usize = 1 << 28;
+/// The fewest columns of a slab, for its matrix products to run at full speed.
+const SLAB_COLUMNS: usize = 1024;
+
+pub(crate) struct Convolver {
+    p: Convolution,
+    x: Tensor,
+    weight: Tensor,
+    bias: Option<Tensor>,
+    /// The first chunk. The others have its size, so that one copy of the weights serves all.
+    chunk: Chunk,
+}
+
+impl Convolver {
+    pub fn new(p: Convolution, x: Tensor, weight: Tensor, bias: Option<Tensor>) -> Self {
+        let budget = if x.device().is_cpu() { CPU_CHUNK } else { GPU_CHUNK };
+        // A chunk smaller than the weights would spend its time on adding up their gradients.
+        let budget = budget.max(p.ends * weight.elem_count());
+        let sample = p.ends * p.groups * p.terms().max(p.outputs) * p.positions();
+        let even_share = |total: usize, most: usize| total.div_ceil(total.div_ceil(most.max(1)));
+        let samples = even_share(p.batch.max(1), budget / sample.max(1));
+        // With as many columns as outputs, a slab's copy of the weights is no larger than its patches.
+        let wanted = SLAB_COLUMNS.max(p.outputs).div_ceil(p.positions()).next_power_of_two();
+        let slab_samples = even_share(samples, wanted);
+        let chunk = Chunk { first_sample: 0, slabs: samples.div_ceil(slab_samples), slab_samples };
+        Self { p, x, weight, bias, chunk }
+    }
+
+    pub fn forward(&self) -> Result<Storage> {
+        let Self { p, x, weight, bias, .. } = self;
+        let mut y = allocate(x, p.ends * p.batch * p.groups * p.outputs * p.positions())?;
+        let weights = self.weights()?;
+        for chunk in self.chunks() {
+            let products = weights.matmul(&self.patches(&chunk, false)?)?;
+            pass!(convolution::join(&products, p, &chunk, (x, weight, bias.as_ref()), &mut y))?;
+        }
+        Ok(y)
+    }
+
+    /// The gradients of `x`, the weight and the bias, for those that are `needed`.
+    pub fn backward(&self, grad: &Tensor, needed: [bool; 3]) -> Result<[Option<Tensor>; 3]> {
+        let Self { p, x, weight, .. } = self;
+        let mut input = match needed[0] {
+            true => Some((self.weights()?.t()?, allocate(x, x.elem_count())?)),
+            false => None,
+        };
+        let (mut grad_weight, mut grad_bias) = (None, None);
+        for chunk in self.chunks() {
+            let products = filled(x, &self.dims(p.outputs, self.columns()), |products| {
+                pass!(convolution::join_backward(grad, p, &chunk, products))
+            })?;
+            if let Some((transposed, grad_x)) = &mut input {
+                let patches = transposed.matmul(&products)?;
+                pass!(convolution::gather_backward(&patches, p, &chunk, grad_x))?;
+            }
+            if needed[1] {
+                let parts = products.matmul(&self.patches(&chunk, true)?.t()?)?;
+                let signs = (p.ends == 2).then_some(weight);
+                self.add_slabs(&mut grad_weight, &parts, weight.dims(), signs)?;
+            }
+            if needed[2] {
+                let centres = products.narrow(0, 0, p.groups * chunk.slabs)?.flatten_to(1)?;
+                let ones = Tensor::ones((self.columns(), 1), x.dtype(), x.device())?;
+                self.add_slabs(&mut grad_bias, &centres.matmul(&ones)?, &[weight.dim(0)?], None)?;
+            }
+        }
+        // An empty batch has no chunks.
+        let or_zeros = |total: Option<Tensor>, like: Option<&Tensor>, needed: bool| match total {
+            None if needed => like.map(Tensor::zeros_like).transpose(),
+            total => Ok(total),
+        };
+        Ok([
+            input.map(|(_, grad_x)| untracked(grad_x, x.shape())),
+            or_zeros(grad_weight, Some(weight), needed[1])?,
+            or_zeros(grad_bias, self.bias.as_ref(), needed[2])?,
+        ])
+    }
+
+    fn chunks(&self) -> impl Iterator<Item = Chunk> {
+        let starts = (0..self.p.batch).step_by(self.chunk.samples());
+        starts.map(|first_sample| Chunk { first_sample, ..self.chunk })
+    }
+
+    fn columns(&self) -> usize {
+        self.chunk.slab_samples * self.p.positions()
+    }
+
+    /// The shape of a matrix for each end, group and slab.
+    fn dims(&self, rows: usize, columns: usize) -> [usize; 3] {
+        [self.p.ends * self.p.groups * self.chunk.slabs, rows, columns]
+    }
+
+    fn weights(&self) -> Result<Tensor> {
+        let Self { p, weight, chunk, .. } = self;
+        filled(weight, &self.dims(p.outputs, p.terms()), |matrices| {
+            pass!(convolution::copy_weights(weight, p, chunk, matrices))
+        })
+    }
+
+    /// With `finite_only` an infinite end counts as 0, which leaves the finite bounds' gradients.
+    fn patches(&self, chunk: &Chunk, finite_only: bool) -> Result<Tensor> {
+        let Self { p, x, .. } = self;
+        filled(x, &self.dims(p.terms(), self.columns()), |patches| {
+            pass!(convolution::gather(x, p, chunk, finite_only, patches))
+        })
+    }
+
+    /// Adds every slab's part of a gradient to `total`. With `signs`, the radii's parts follow the
+    /// centres', and count by the sign of each weight.
+    fn add_slabs(
+        &self,
+        total: &mut Option<Tensor>,
+        parts: &Tensor,
+        dims: &[usize],
+        signs: Option<&Tensor>,
+    ) -> Result<()> {
+        let sum = filled(parts, dims, |sum| {
+            pass!(convolution::sum_slabs(parts, self.p.groups, self.chunk.slabs, signs, sum))
+        })?;
+        *total = Some(match total.take() {
+            Some(total) => (total + sum)?,
+            None => sum,
+        });
+        Ok(())
+    }
+}

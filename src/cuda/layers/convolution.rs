@@ -1,0 +1,138 @@
+//! The passes around an ordinary convolution's matrix products.
+
+use candle_core::{Result, Storage, Tensor};
+
+use super::{AxisArguments, kernel, read_optional, threads};
+use crate::cuda::driver::{Stream, arguments};
+use crate::problem::layers::{Chunk, Convolution};
+
+arguments! {
+    Arguments {
+        slack: f64,
+        rows: AxisArguments, columns: AxisArguments,
+        batch: u32, groups: u32, inputs: u32, outputs: u32, ends: u32,
+        first_sample: u32, slabs: u32, slab_samples: u32,
+    }
+}
+
+fn describe(p: &Convolution, chunk: &Chunk) -> Arguments {
+    Arguments {
+        slack: p.slack,
+        rows: p.axes[0].into(),
+        columns: p.axes[1].into(),
+        batch: p.batch as u32,
+        groups: p.groups as u32,
+        inputs: p.inputs as u32,
+        outputs: p.outputs as u32,
+        ends: p.ends as u32,
+        first_sample: chunk.first_sample as u32,
+        slabs: chunk.slabs as u32,
+        slab_samples: chunk.slab_samples as u32,
+    }
+}
+
+pub(crate) fn copy_weights(
+    weight: &Tensor,
+    p: &Convolution,
+    chunk: &Chunk,
+    matrices: &mut Storage,
+) -> Result<()> {
+    let (stream, grid) = (Stream::of(weight, None)?, threads(weight.elem_count() * chunk.slabs));
+    let borrows = stream.borrows();
+    let arguments = (describe(p, chunk), borrows.read_tensor(weight)?, borrows.write(matrices)?);
+    // SAFETY: `p` and `chunk` describe both tensors.
+    unsafe { stream.launch(kernel!(layer_convolution::copy_weights, weight), grid, arguments) }
+}
+
+pub(crate) fn gather(
+    x: &Tensor,
+    p: &Convolution,
+    chunk: &Chunk,
+    finite_only: bool,
+    patches: &mut Storage,
+) -> Result<()> {
+    let stream = Stream::of(x, None)?;
+    let (borrows, grid) =
+        (stream.borrows(), threads(chunk.samples() * p.groups * p.inputs * p.positions()));
+    let arguments = (
+        describe(p, chunk),
+        borrows.read_tensor(x)?,
+        u32::from(finite_only),
+        borrows.write(patches)?,
+    );
+    // SAFETY: `p` and `chunk` describe both tensors.
+    unsafe { stream.launch(kernel!(layer_convolution::gather, x), grid, arguments) }
+}
+
+pub(crate) fn join(
+    products: &Tensor,
+    p: &Convolution,
+    chunk: &Chunk,
+    (x, weight, bias): (&Tensor, &Tensor, Option<&Tensor>),
+    y: &mut Storage,
+) -> Result<()> {
+    let (stream, grid) = (Stream::of(x, None)?, threads(products.elem_count() / p.ends));
+    let borrows = stream.borrows();
+    let arguments = (
+        describe(p, chunk),
+        borrows.read_tensor(products)?,
+        borrows.read_tensor(x)?,
+        borrows.read_tensor(weight)?,
+        read_optional(&borrows, bias)?,
+        borrows.write(y)?,
+    );
+    // SAFETY: `p` and `chunk` describe every tensor.
+    unsafe { stream.launch(kernel!(layer_convolution::join, x), grid, arguments) }
+}
+
+pub(crate) fn join_backward(
+    grad: &Tensor,
+    p: &Convolution,
+    chunk: &Chunk,
+    products: &mut Storage,
+) -> Result<()> {
+    let stream = Stream::of(grad, None)?;
+    let (borrows, grid) =
+        (stream.borrows(), threads(chunk.samples() * p.groups * p.outputs * p.positions()));
+    let arguments = (describe(p, chunk), borrows.read_tensor(grad)?, borrows.write(products)?);
+    // SAFETY: `p` and `chunk` describe both tensors.
+    unsafe { stream.launch(kernel!(layer_convolution::join_backward, grad), grid, arguments) }
+}
+
+pub(crate) fn gather_backward(
+    patches: &Tensor,
+    p: &Convolution,
+    chunk: &Chunk,
+    grad_x: &mut Storage,
+) -> Result<()> {
+    let stream = Stream::of(patches, None)?;
+    let (borrows, grid) =
+        (stream.borrows(), threads(chunk.samples() * p.groups * p.inputs * p.pixels()));
+    let arguments = (describe(p, chunk), borrows.read_tensor(patches)?, borrows.write(grad_x)?);
+    // SAFETY: `p` and `chunk` describe both tensors.
+    unsafe { stream.launch(kernel!(layer_convolution::gather_backward, patches), grid, arguments) }
+}
+
+pub(crate) fn sum_slabs(
+    parts: &Tensor,
+    groups: usize,
+    slabs: usize,
+    signs: Option<&Tensor>,
+    total: &mut Storage,
+) -> Result<()> {
+    let stream = Stream::of(parts, None)?;
+    let count = parts.elem_count() / slabs / signs.map_or(1, |_| 2);
+    let borrows = stream.borrows();
+    let arguments = (
+        groups as u32,
+        slabs as u32,
+        (count / groups) as u32,
+        borrows.read_tensor(parts)?,
+        read_optional(&borrows, signs)?,
+        borrows.write(total)?,
+    );
+    // SAFETY: `total`, and any `signs`, have the elements of one slab of every group.
+    unsafe {
+        stream.launch(kernel!(layer_convolution::sum_slabs, parts), threads(count), arguments)
+    }
+}

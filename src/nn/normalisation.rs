@@ -1,0 +1,345 @@
+//! Layers that shift and scale each channel: centring, batch normalisation and standardisation.
+
+use candle_core::{DType, Device, Result, Tensor};
+use candle_nn::init::{ONE, ZERO};
+use candle_nn::{Module, ModuleT, VarBuilder};
+
+use super::precision::{Precision, accumulator};
+use super::running::Running;
+use super::{IntervalModule, Mode, check_paired};
+use crate::Interval;
+use crate::autograd::layers::normalise;
+use crate::error::refuse;
+use crate::problem::layers::{ChannelParameters, Normalisation};
+use crate::problem::{check_alike, check_float, check_size};
+
+/// The weight of each training batch in the running statistics, as in PyTorch and candle-nn.
+const MOMENTUM: f64 = 0.1;
+/// The most roundings on the way to an output: the variance's square or sum, its root, the
+/// reciprocal, the weight, the difference, the product and the bias, with one to spare.
+const ROUNDINGS: usize = 8;
+
+/// What the three layers share.
+#[derive(Clone, Debug)]
+pub(super) struct Normaliser {
+    name: &'static str,
+    dtype: DType,
+    mean: Running,
+    variance: Option<Running>,
+    weight: Option<Tensor>,
+    bias: Option<Tensor>,
+    eps: f64,
+    /// `None` if the statistics are fixed.
+    momentum: Option<f64>,
+    relu: bool,
+}
+
+impl Normaliser {
+    fn subtracting(name: &'static str, dtype: DType, mean: &Tensor) -> Result<Self> {
+        Ok(Self {
+            name,
+            dtype,
+            mean: Running::new(mean)?,
+            variance: None,
+            weight: None,
+            bias: None,
+            eps: 0.,
+            momentum: Some(MOMENTUM),
+            relu: false,
+        })
+    }
+
+    /// The same layer and a ReLU, in one pass over memory.
+    pub fn then_relu(&self) -> Self {
+        Self { relu: true, ..self.clone() }
+    }
+
+    /// Normalises `stacked`: `parts` tensors shaped like `x`, of which the first `ends` are ends.
+    fn apply(
+        &self,
+        precision: &Precision,
+        (x, stacked): (&Tensor, impl FnOnce() -> Result<Tensor>),
+        [ends, parts]: [usize; 2],
+        train: bool,
+    ) -> Result<Tensor> {
+        let (name, dtype, channels) = (self.name, self.dtype, self.mean.stored().elem_count());
+        if x.dims().get(1) != Some(&channels) || x.dtype() != dtype {
+            refuse!(
+                "{name}: x is {:?} {:?}, expected {dtype:?} [B, {channels}, *spatial]",
+                x.dtype(),
+                x.dims()
+            );
+        }
+        precision.check_device("mean", self.mean.stored())?;
+        check_size("x, with all its ends,", &[&[parts], x.dims()].concat())?;
+        let momentum = self.momentum.filter(|_| train);
+        if momentum.is_some() && x.elem_count() == 0 {
+            refuse!("{name}: x is {:?}, expected a training batch that is not empty", x.dims());
+        }
+        let problem = Normalisation {
+            batch: x.dim(0)?,
+            channels,
+            positions: x.dims()[2..].iter().product(),
+            ends,
+            parts,
+            momentum,
+            eps: self.eps,
+            // A lone subtraction is the one rounding that narrowing covers.
+            slack: self.variance.as_ref().map_or(0., |_| precision.slack(ROUNDINGS)),
+            relu: self.relu,
+        };
+        let read = |running: &Running| precision.widen(&running.read(momentum.is_some())?);
+        let parameters = ChannelParameters {
+            mean: read(&self.mean)?,
+            variance: self.variance.as_ref().map(read).transpose()?,
+            weight: precision.optional("weight", self.weight.as_ref())?,
+            bias: precision.optional("bias", self.bias.as_ref())?,
+        };
+        let (y, [mean, variance]) = normalise(problem, &stacked()?, &parameters)?;
+        if momentum.is_some() {
+            self.mean.write(&mean)?;
+            self.variance.iter().try_for_each(|running| running.write(&variance))?;
+        }
+        Ok(y)
+    }
+}
+
+impl ModuleT for Normaliser {
+    fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+        let precision = Precision::of_points(x)?;
+        precision.narrow(&self.apply(&precision, (x, || precision.widen(x)), [1, 1], train)?)
+    }
+}
+
+impl IntervalModule for Normaliser {
+    fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
+        let precision = Precision::of_interval(x, mode);
+        let input = (x.lower(), || precision.stack(x));
+        precision.unstack(self.apply(&precision, input, [2, 2], mode == Mode::Train)?)
+    }
+
+    fn forward_paired(
+        &self,
+        x: &Interval,
+        points: &Tensor,
+        mode: Mode,
+    ) -> Result<(Interval, Tensor)> {
+        if mode != Mode::Train {
+            return Ok((self.forward_interval(x, mode)?, self.forward_t(points, false)?));
+        }
+        check_paired(x, points)?;
+        let precision = Precision::of_interval(x, mode);
+        let all = || Tensor::cat(&[precision.stack(x)?, precision.widen(points)?], 0);
+        let y = precision.narrow(&self.apply(&precision, (points, all), [2, 3], true)?)?;
+        let batch = points.dim(0)?;
+        Ok((Interval::from_stacked(y.narrow(0, 0, 2 * batch)?)?, y.narrow(0, 2 * batch, batch)?))
+    }
+}
+
+/// Implements the traits of a layer that wraps a [`Normaliser`] with running statistics.
+macro_rules! delegate {
+    ($($layer:ty),+) => {$(
+        impl ModuleT for $layer {
+            fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
+                self.0.forward_t(x, train)
+            }
+        }
+
+        impl IntervalModule for $layer {
+            fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
+                self.0.forward_interval(x, mode)
+            }
+
+            fn forward_paired(
+                &self,
+                x: &Interval,
+                points: &Tensor,
+                mode: Mode,
+            ) -> Result<(Interval, Tensor)> {
+                self.0.forward_paired(x, points, mode)
+            }
+        }
+    )+};
+}
+
+delegate!(Centring, BatchNorm);
+
+/// `y = x − mean`, on each channel of `[B, C, *spatial]`.
+///
+/// In training that is the batch's mean (of the centres, for intervals), and gradients flow through
+/// it. In evaluation it is a running mean of those, which starts at the first batch's and skips any
+/// that is not finite. Both ends of an interval move together.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+/// use candle_logsumexp_bound::nn;
+/// use candle_nn::{ModuleT, VarBuilder, VarMap};
+///
+/// let layer = nn::centring(1, VarBuilder::from_varmap(&VarMap::new(), DType::F32, &Device::Cpu))?;
+/// let x = Tensor::new(&[[9f32], [11.]], &Device::Cpu)?;
+/// layer.forward_t(&x, true)?;
+/// assert_eq!(layer.forward_t(&x, false)?.to_vec2::<f32>()?, [[-1.], [1.]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Centring(Normaliser);
+
+/// Makes a [`Centring`] whose running mean is `vb`'s `running_mean`, of shape `[channels]`.
+pub fn centring(channels: usize, vb: VarBuilder) -> Result<Centring> {
+    let mean = vb.get_with_hints(channels, "running_mean", ZERO)?;
+    Normaliser::subtracting("centring", vb.dtype(), &mean).map(Centring)
+}
+
+/// The settings of a [`BatchNorm`]. The defaults are PyTorch's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BatchNormConfig {
+    eps: f64,
+    momentum: f64,
+    scale: bool,
+    shift: bool,
+}
+
+impl Default for BatchNormConfig {
+    fn default() -> Self {
+        Self { eps: 1e-5, momentum: MOMENTUM, scale: true, shift: true }
+    }
+}
+
+impl BatchNormConfig {
+    /// Added to the variance. The default is 1e-5.
+    #[must_use]
+    pub fn eps(self, eps: f64) -> Self {
+        Self { eps, ..self }
+    }
+
+    /// The weight of each training batch in the running statistics. The default is 0.1.
+    #[must_use]
+    pub fn momentum(self, momentum: f64) -> Self {
+        Self { momentum, ..self }
+    }
+
+    /// Whether there is a learned `weight`, as there is by default.
+    #[must_use]
+    pub fn scale(self, scale: bool) -> Self {
+        Self { scale, ..self }
+    }
+
+    /// Whether there is a learned `bias`, as there is by default.
+    #[must_use]
+    pub fn shift(self, shift: bool) -> Self {
+        Self { shift, ..self }
+    }
+}
+
+/// `y = (x − mean) / √(variance + eps) · weight + bias`, on each channel of `[B, C, *spatial]`.
+///
+/// The statistics are those of the intervals' centres, and behave as [`Centring`]'s mean does. The
+/// running variance is the unbiased one. In a [`Sequential`](super::Sequential), a ReLU that follows
+/// shares this layer's pass over memory.
+///
+/// ```
+/// use candle_core::{DType, Device, Tensor};
+/// use candle_logsumexp_bound::Interval;
+/// use candle_logsumexp_bound::nn::{self, BatchNormConfig, IntervalModule, Mode};
+/// use candle_nn::{VarBuilder, VarMap};
+///
+/// let vb = VarBuilder::from_varmap(&VarMap::new(), DType::F32, &Device::Cpu);
+/// let layer = nn::batch_norm(1, BatchNormConfig::default().eps(0.0), vb)?;
+/// let x = Interval::around(&Tensor::new(&[[8f32], [12.]], &Device::Cpu)?, 1.0)?;
+/// let y = layer.forward_interval(&x, Mode::Train)?; // mean 10, deviation 2
+/// assert_eq!(y.lower().to_vec2::<f32>()?, [[-1.5], [0.5]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct BatchNorm(pub(super) Normaliser);
+
+/// Makes a [`BatchNorm`] from `vb`'s `weight`, `bias`, `running_mean` and `running_var`, which are
+/// PyTorch's names. A half-precision layer keeps its running statistics in f32.
+///
+/// # Errors
+/// If `eps` is negative or not finite, or `momentum` is outside 0 to 1.
+pub fn batch_norm(channels: usize, config: BatchNormConfig, vb: VarBuilder) -> Result<BatchNorm> {
+    let BatchNormConfig { eps, momentum, scale, shift } = config;
+    if !(eps.is_finite() && eps >= 0. && (0.0..=1.0).contains(&momentum)) {
+        refuse!(
+            "batch norm: eps is {eps} and momentum is {momentum}, expected a finite number of at \
+             least 0 and one from 0 to 1"
+        );
+    }
+    let running =
+        |name, init| vb.get_with_hints_dtype(channels, name, init, accumulator(vb.dtype()));
+    let learned =
+        |wanted: bool, name, init| wanted.then(|| vb.get_with_hints(channels, name, init));
+    Ok(BatchNorm(Normaliser {
+        variance: Some(Running::new(&running("running_var", ONE)?)?),
+        weight: learned(scale, "weight", ONE).transpose()?,
+        bias: learned(shift, "bias", ZERO).transpose()?,
+        eps,
+        momentum: Some(momentum),
+        ..Normaliser::subtracting("batch norm", vb.dtype(), &running("running_mean", ZERO)?)?
+    }))
+}
+
+/// `y = (x − mean) / deviation` with fixed numbers for each channel of `[B, C, *spatial]`.
+///
+/// As a model's first layer, it lets ε be measured in the pixels' own units.
+///
+/// ```
+/// use candle_core::{Device, Tensor};
+/// use candle_logsumexp_bound::nn::Standardise;
+/// use candle_nn::Module;
+///
+/// let vector = |values: &[f32]| Tensor::new(values, &Device::Cpu);
+/// let layer = Standardise::new(&vector(&[0.5, 0.25])?, &vector(&[0.25, 0.5])?)?;
+/// let y = layer.forward(&Tensor::new(&[[1f32, 1.]], &Device::Cpu)?)?;
+/// assert_eq!(y.to_vec2::<f32>()?, [[2., 1.5]]);
+/// # Ok::<(), candle_core::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+pub struct Standardise(Normaliser);
+
+impl Standardise {
+    /// Both are `[C]`, in the model's dtype and on its device. Their values are copied.
+    ///
+    /// # Errors
+    /// Unless each mean is finite, and each deviation is from 1e-18 to 1e18.
+    pub fn new(mean: &Tensor, deviation: &Tensor) -> Result<Self> {
+        check_float("mean", mean)?;
+        check_alike(("deviation", deviation), ("mean", mean))?;
+        if mean.rank() != 1 {
+            refuse!("standardise: mean has shape {:?}, expected [C]", mean.dims());
+        }
+        let host = |vector: &Tensor| vector.detach().to_device(&Device::Cpu)?.to_dtype(DType::F64);
+        let (means, deviations) = (host(mean)?.to_vec1::<f64>()?, host(deviation)?);
+        for (channel, (mean, deviation)) in
+            means.iter().zip(deviations.to_vec1::<f64>()?).enumerate()
+        {
+            if !(mean.is_finite() && (1e-18..=1e18).contains(&deviation)) {
+                refuse!(
+                    "standardise: channel {channel} has mean {mean} and deviation {deviation}, \
+                     expected a finite mean and a deviation from 1e-18 to 1e18"
+                );
+            }
+        }
+        // In f64, so that outward rounding sees the deviation as it was given.
+        let variance = deviations.sqr()?.to_device(mean.device())?;
+        Ok(Self(Normaliser {
+            variance: Some(Running::new(&variance)?),
+            momentum: None,
+            ..Normaliser::subtracting("standardise", mean.dtype(), &mean.detach())?
+        }))
+    }
+}
+
+impl Module for Standardise {
+    fn forward(&self, x: &Tensor) -> Result<Tensor> {
+        self.0.forward_t(x, false)
+    }
+}
+
+impl IntervalModule for Standardise {
+    fn forward_interval(&self, x: &Interval, mode: Mode) -> Result<Interval> {
+        self.0.forward_interval(x, mode)
+    }
+}
