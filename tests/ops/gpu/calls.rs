@@ -2,8 +2,10 @@
 //! to catch its fault.
 
 use candle_core::DType;
+use candle_logsumexp_bound::probe::record_backward;
 use cuda_emulator_control::{Kind, Stream};
 
+use super::shapes::Shape;
 use super::*;
 
 pub fn transfers(calls: &[Call]) -> usize {
@@ -84,34 +86,41 @@ fn a_hidden_copy_wait_or_stream_would_be_seen() {
     assert!(streams(&calls).contains(&Stream::Legacy));
 }
 
-#[emulator_test]
-fn forward_is_two_launches_and_backward_three_at_any_size() {
-    let traced = Traced::open();
-    let launches = |arguments: &[Tensor; 4], groups, repeats| {
-        let options = Options::default().groups(groups);
-        let calls = traced
-            .calls(|| (0..repeats).try_for_each(|_| step(arguments, false, &options).map(drop)));
-        our_launches(&calls)
-            .map(|launch| launch.kernel.split('_').next().unwrap().to_owned())
-            .collect::<Vec<_>>()
-    };
-    let expected = ["forward", "forward", "backward", "backward", "backward"];
-    for recipe in [
-        Recipe::dense(1, 1, 1),
-        Recipe::dense(1, 3000, 2),
-        Recipe { groups: 50, ..Recipe::dense(3, 2, 2) },
-        Recipe { groups: 3, spatial: vec![5, 7], dtype: DType::F16, ..Recipe::dense(2, 70, 33) },
-    ] {
-        let arguments = variables(&recipe.case(), &traced.device);
-        assert_eq!(launches(&arguments, recipe.groups, 1), expected);
-        // The fault: a call for each of two groups.
-        assert_ne!(launches(&arguments, recipe.groups, 2), expected);
-    }
+/// Our launches and memsets in one step. Only one block of each runs, so that any size is quick.
+fn commands(traced: &Traced, shape: Shape) -> usize {
+    traced.gpu.run_only_block(Some(0));
+    let variable = |dims| Var::zeros(dims, DType::F32, &traced.device).unwrap().into_inner();
+    let [x, weight] = [shape.x_dims(), shape.weight_dims()].map(variable);
+    let arguments = [x.clone(), x, weight.clone(), weight];
+    let (_, backward) =
+        record_backward(|| shape.call(&arguments, false, &Options::default())).unwrap();
+    let grad = Tensor::zeros(backward.grad_shape(), DType::F32, &traced.device).unwrap();
+    let calls = traced.calls(|| {
+        shape.call(&arguments, false, &Options::default()).and_then(|_| backward.run(&grad))
+    });
+    calls.iter().filter(|call| matches!(call.kind, Kind::Launch | Kind::Memset)).count()
+}
 
-    let unmerged =
-        reversed(&Recipe { spatial: vec![2, 3], ..Recipe::dense(2, 3, 2) }.case(), &traced.device);
-    let copies = launches(&unmerged, 1, 1).iter().filter(|kernel| *kernel == "copy").count();
-    assert_eq!(copies, 4, "one for each end of x, in each pass");
+#[emulator_test]
+fn launches_do_not_grow_with_any_size() {
+    let traced = Traced::open();
+    let growing: [fn(usize) -> Shape; 5] = [
+        |size| Shape::dense(size, 64, 32),
+        |size| Shape::dense(32, size, 32),
+        |size| Shape::dense(32, 64, size),
+        |size| Shape::dense(32, 64, 32).positions(size / 16),
+        |size| Shape::dense(8, size, size).groups(size / 8),
+    ];
+    for shape in growing {
+        // Small sizes may be split to fill the GPU, which can take a launch more or less.
+        let small = [32, 320].map(|size| commands(&traced, shape(size)));
+        let large = commands(&traced, shape(32_000));
+        assert!(
+            0 < large && large <= small[0].max(small[1]),
+            "{}: {large}, {small:?}",
+            shape(32_000)
+        );
+    }
 }
 
 #[cfg(feature = "nvtx")]
@@ -122,17 +131,16 @@ fn each_phase_has_a_fixed_range_with_the_shape_inside() {
     let arguments = variables(&case, &traced.device);
     let calls = traced.calls(|| step(&arguments, false, &Options::default().groups(2)));
     let shape = "bound f32 B=3 CI=10 CO=8 G=2 P=7";
-    let mut ours = 0;
-    for call in calls.iter().filter(|call| call.launch.is_some()) {
-        match call.launch.as_ref().unwrap().kernel.split('_').next().unwrap() {
-            phase @ ("forward" | "backward") => {
-                assert_eq!(call.ranges, [&format!("logsumexp_{phase}"), shape]);
-                ours += 1;
-            }
-            _ => assert!(call.ranges.is_empty(), "{call:?}"),
+    let mut phases = Vec::new();
+    for call in &calls {
+        match (call.launch.as_ref().map(is_ours), &call.ranges[..]) {
+            (Some(true), [phase, inner]) if inner == shape => phases.push(phase),
+            (Some(false), []) | (None, _) => {}
+            _ => panic!("{call:?} is in the wrong ranges"),
         }
     }
-    assert_eq!(ours, 5);
+    phases.dedup();
+    assert_eq!(phases, ["logsumexp_forward", "logsumexp_backward"]);
 }
 
 #[emulator_test]

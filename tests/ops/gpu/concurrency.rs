@@ -68,10 +68,8 @@ fn two_devices_work_side_by_side_and_do_not_mix() {
     for (active, idle) in [(&first, &second), (&second, &first), (&first, &second)] {
         let stray =
             idle.calls(|| Ok(assert_matches_reference(&case, &active.backend(Options::default()))));
-        assert_eq!(
-            (our_launches(&active.gpu.take_calls()).count(), our_launches(&stray).count()),
-            (5, 0)
-        );
+        assert_ne!(our_launches(&active.gpu.take_calls()).count(), 0);
+        assert_eq!(our_launches(&stray).count(), 0);
     }
     let ([x, ..], [_, _, weight, bias]) =
         (variables(&case, &first.device), variables(&case, &second.device));

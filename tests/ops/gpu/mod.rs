@@ -12,6 +12,8 @@ mod kernels;
 #[path = "../../../benches/gpu/launch.rs"]
 mod launch;
 mod loading;
+#[path = "../../../benches/common/shapes.rs"]
+mod shapes;
 mod training;
 
 use candle_core::{Device, Result, Tensor, Var};
@@ -63,11 +65,14 @@ impl Traced {
     }
 }
 
-/// Launches of this crate's kernels, as opposed to candle's.
+/// Whether the kernel is this crate's, as opposed to candle's.
+fn is_ours(launch: &Launch) -> bool {
+    let variant = candle_logsumexp_bound::cuda::variants()[0];
+    variant.units().any(|unit| variant.kernels(unit).any(|kernel| kernel == launch.kernel))
+}
+
 fn our_launches(calls: &[Call]) -> impl Iterator<Item = &Launch> {
-    let stems = ["forward_", "backward_", "copy_strided", "gather_patches", "sum_patches"];
-    let launches = calls.iter().filter_map(|call| call.launch.as_ref());
-    launches.filter(move |launch| stems.iter().any(|stem| launch.kernel.starts_with(stem)))
+    calls.iter().filter_map(|call| call.launch.as_ref()).filter(|launch| is_ours(launch))
 }
 
 fn variables(case: &Case, device: &Device) -> [Tensor; 4] {
