@@ -10,7 +10,7 @@ use cudarc::driver::{CudaContext, DriverError};
 use super::cache::Cache;
 
 /// A GPU and its driver, as plain numbers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Gpu {
     /// Ten times the compute capability.
     pub arch: u32,
@@ -21,6 +21,8 @@ pub(crate) struct Gpu {
     /// The most that one block may have, static and dynamic together.
     pub shared_bytes_per_block: usize,
     pub l2_bytes: usize,
+    /// The memory's peak bandwidth, for the whole GPU, in bytes for each cycle of an SM.
+    pub memory_bytes_per_cycle: f64,
 }
 
 impl Gpu {
@@ -36,6 +38,10 @@ impl Gpu {
         unsafe { sys::cuDriverGetVersion(&mut driver) }.result()?;
         let (major, minor) = context.compute_capability()?;
         let size = |attribute| context.attribute(attribute).map(|value| value as usize);
+        // The memory transfers twice in each of its own cycles.
+        let bytes_per_memory_cycle = 2 * size(CU_DEVICE_ATTRIBUTE_GLOBAL_MEMORY_BUS_WIDTH)? / 8;
+        let clock_ratio = size(CU_DEVICE_ATTRIBUTE_MEMORY_CLOCK_RATE)? as f64
+            / size(CU_DEVICE_ATTRIBUTE_CLOCK_RATE)?.max(1) as f64;
         Ok(Self {
             arch: (10 * major + minor) as u32,
             driver: (driver as u32 / 1000, driver as u32 % 1000 / 10),
@@ -43,6 +49,7 @@ impl Gpu {
             shared_bytes_per_sm: size(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_MULTIPROCESSOR)?,
             shared_bytes_per_block: size(CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?,
             l2_bytes: size(CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)?,
+            memory_bytes_per_cycle: bytes_per_memory_cycle as f64 * clock_ratio,
         })
     }
 }

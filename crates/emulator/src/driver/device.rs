@@ -86,6 +86,8 @@ impl Device {
             12 | 82 => limits::REGISTERS as i32,
             13 => 1_395_000, // Clock, in kHz.
             16 => 82,        // Multiprocessors.
+            36 => 9_751_000, // Memory clock, in kHz.
+            37 => 384,       // Memory bus, in bits.
             38 => 6 << 20,   // L2 cache.
             39 => sm.threads as i32,
             75 => self.settings.compute_capability.0,
