@@ -168,14 +168,15 @@ template <class T> INLINE void gather_backward(const Convolution& p, const T* pa
     if (p.ends == 2) grad_x[p.input_len() + to] = T(0.5) * (centre + radius);
 }
 
-// Sums [groups, slabs, len] over the slabs. With `signs`, as many radii's parts follow.
+// Sums [groups, slabs, len] over the slabs, and adds that to the earlier chunks' total. With `signs`,
+// as many radii's parts follow.
 template <class T>
-INLINE void sum_slabs(u32 groups, u32 slabs, u32 len, const T* parts, const T* signs, T* total) {
-    u32 index = thread_index();
+INLINE void add_slabs(const Convolution& p, u32 len, const T* parts, const T* signs, T* total) {
+    u32 index = thread_index(), groups = p.groups, slabs = p.slabs;
     if (index >= groups * len) return;
     const T* centres = parts + index / len * slabs * len + index % len;
     const T* radii = centres + groups * slabs * len;
-    T centre = 0, radius = 0;
+    T centre = p.first_sample == 0 ? T(0) : total[index], radius = 0;
 #pragma unroll 8
     for (u32 slab = 0; slab < slabs; ++slab) {
         centre += __ldg(centres + slab * len);
@@ -194,5 +195,5 @@ LAYER_KERNEL(join,
              (p, products, x, weight, bias, y))
 LAYER_KERNEL(join_backward, (Convolution p, const T* grad, T* products), (p, grad, products))
 LAYER_KERNEL(gather_backward, (Convolution p, const T* patches, T* grad_x), (p, patches, grad_x))
-LAYER_KERNEL(sum_slabs, (u32 groups, u32 slabs, u32 len, const T* parts, const T* signs, T* total),
-             (groups, slabs, len, parts, signs, total))
+LAYER_KERNEL(add_slabs, (Convolution p, u32 len, const T* parts, const T* signs, T* total),
+             (p, len, parts, signs, total))

@@ -83,7 +83,8 @@ template <class T> INLINE void margin_inputs(const Margins& p, const T* grad, T*
 
 // A block for a few features of one class, with its threads sharing the batch. The bias is one more
 // feature, whose input is 1.
-template <class T> INLINE void margin_parameters(const Margins& p, const T* grad, T* result) {
+template <class T>
+INLINE void margin_parameters(const Margins& p, const T* grad, T* grad_weight, T* grad_bias) {
     u32 row = blockIdx.x % p.classes;
     u32 f = blockIdx.x / p.classes * FEATURE_LANES + threadIdx.x % FEATURE_LANES;
     bool is_weight = f < p.features;
@@ -105,13 +106,14 @@ template <class T> INLINE void margin_parameters(const Margins& p, const T* grad
         }
     }
     sum = block_sum(sum, FEATURE_LANES);
-    if (threadIdx.x < FEATURE_LANES && f <= p.features) {
-        result[is_weight ? row * p.features + f : p.classes * p.features + row] = sum;
-    }
+    if (threadIdx.x >= FEATURE_LANES) return;
+    if (is_weight) grad_weight[row * p.features + f] = sum;
+    if (f == p.features) grad_bias[row] = sum;
 }
 
 } // namespace layers
 
 LAYER_KERNEL(margins, (Margins p, T* result), (p, result))
 LAYER_KERNEL(margin_inputs, (Margins p, const T* grad, T* grad_x), (p, grad, grad_x))
-LAYER_KERNEL(margin_parameters, (Margins p, const T* grad, T* result), (p, grad, result))
+LAYER_KERNEL(margin_parameters, (Margins p, const T* grad, T* grad_weight, T* grad_bias),
+             (p, grad, grad_weight, grad_bias))

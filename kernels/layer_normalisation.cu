@@ -197,14 +197,14 @@ INLINE void channel_gradients(const Normalisation& p, const T* statistics, const
 
 template <class T>
 INLINE void normalise_backward(const Normalisation& p, const T* statistics, const T* grad,
-                               const Sums* partials, T* grad_x, T* grad_parameters) {
+                               const Sums* partials, T* grad_x, T* grad_weight, T* grad_bias) {
     Worker<T> w(p);
     Channel<T> channel(w, statistics);
     Sums sums = w.total(p.slices == 1 ? gradient_sums(w, channel, grad) : w.collect(partials));
     double reciprocal = statistics[p.channels + w.channel];
     if (w.leads_channel()) {
-        grad_parameters[w.channel] = sums.second * reciprocal;
-        grad_parameters[p.channels + w.channel] = sums.first;
+        grad_weight[w.channel] = sums.second * reciprocal;
+        grad_bias[w.channel] = sums.first;
     }
     // Through the batch's statistics, each end gets constant + slope·(centre − mean).
     double factor = -double(channel.scale) / (w.count() * p.ends);
@@ -233,5 +233,5 @@ LAYER_KERNEL(channel_gradients,
              (p, statistics, grad, partials))
 LAYER_KERNEL(normalise_backward,
              (Normalisation p, const T* statistics, const T* grad, const Sums* partials,
-              T* __restrict__ grad_x, T* grad_parameters),
-             (p, statistics, grad, partials, grad_x, grad_parameters))
+              T* __restrict__ grad_x, T* grad_weight, T* grad_bias),
+             (p, statistics, grad, partials, grad_x, grad_weight, grad_bias))

@@ -248,7 +248,7 @@ fn check_radius(radius: f64) -> Result<()> {
     Ok(())
 }
 
-fn host_values(tensor: &Tensor) -> Result<Vec<f64>> {
+pub(crate) fn host_values(tensor: &Tensor) -> Result<Vec<f64>> {
     if tensor.elem_count() == 0 {
         return Ok(Vec::new());
     }

@@ -34,6 +34,7 @@
 mod activation;
 mod affine;
 mod arithmetic;
+mod check;
 mod classifier;
 mod dropout;
 mod init;
@@ -56,6 +57,7 @@ use crate::problem::check_alike;
 
 pub use activation::{Monotone, Tanh};
 pub use affine::Affine;
+pub use check::{BoundsCheck, check_bounds};
 pub use classifier::Classifier;
 pub use dropout::{Dropout, dropout};
 pub use init::{ibp_init, seeded, weight_init};

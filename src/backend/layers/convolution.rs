@@ -7,7 +7,6 @@ use candle_core::{Device, Result, Storage, Tensor};
 
 use super::{allocate, filled, pass};
 use crate::problem::layers::{Chunk, Convolution};
-use crate::problem::untracked;
 
 /// Elements in a chunk's patches or products. The CPU gains from its cache, a GPU from few launches.
 const CPU_CHUNK: usize = 1 << 21;
@@ -51,46 +50,45 @@ impl Convolver {
     }
 
     /// The gradients of `x`, the weight and the bias, for those that are `needed`.
-    pub fn backward(&self, grad: &Tensor, needed: [bool; 3]) -> Result<[Option<Tensor>; 3]> {
+    pub fn backward(&self, grad: &Tensor, needed: [bool; 3]) -> Result<[Option<Storage>; 3]> {
         let Self { p, x, weight, .. } = self;
-        let mut input = match needed[0] {
-            true => Some((self.weights()?.t()?, allocate(x, x.elem_count())?)),
-            false => None,
-        };
-        let (mut grad_weight, mut grad_bias) = (None, None);
+        let result = |input: usize, len| needed[input].then(|| allocate(x, len)).transpose();
+        let mut gradients = [
+            result(0, x.elem_count())?,
+            result(1, weight.elem_count())?,
+            result(2, weight.dim(0)?)?,
+        ];
+        let [grad_x, grad_weight, grad_bias] = &mut gradients;
+        let transposed = needed[0].then(|| self.weights()?.t()).transpose()?;
         for chunk in self.chunks() {
             let products = filled(x, &self.dims(p.outputs, self.columns()), |products| {
                 pass!(convolution::join_backward(grad, p, &chunk, products))
             })?;
-            if let Some((transposed, grad_x)) = &mut input {
-                let patches = transposed.matmul(&products)?;
-                pass!(convolution::gather_backward(&patches, p, &chunk, grad_x))?;
+            if let (Some(grad_x), Some(transposed)) = (grad_x.as_mut(), &transposed) {
+                pass!(convolution::gather_backward(
+                    &transposed.matmul(&products)?,
+                    p,
+                    &chunk,
+                    grad_x
+                ))?;
             }
-            if needed[1] {
+            if let Some(total) = grad_weight {
                 let parts = products.matmul(&self.patches(&chunk, true)?.t()?)?;
                 let signs = (p.ends == 2).then_some(weight);
-                self.add_slabs(&mut grad_weight, &parts, weight.dims(), signs)?;
+                pass!(convolution::add_slabs(&parts, p, &chunk, signs, total))?;
             }
-            if needed[2] {
+            if let Some(total) = grad_bias {
                 let centres = products.narrow(0, 0, p.groups * chunk.slabs)?.flatten_to(1)?;
                 let ones = Tensor::ones((self.columns(), 1), x.dtype(), x.device())?;
-                self.add_slabs(&mut grad_bias, &centres.matmul(&ones)?, &[weight.dim(0)?], None)?;
+                pass!(convolution::add_slabs(&centres.matmul(&ones)?, p, &chunk, None, total))?;
             }
         }
-        // An empty batch has no chunks.
-        let or_zeros = |total: Option<Tensor>, like: Option<&Tensor>, needed: bool| match total {
-            None if needed => like.map(Tensor::zeros_like).transpose(),
-            total => Ok(total),
-        };
-        Ok([
-            input.map(|(_, grad_x)| untracked(grad_x, x.shape())),
-            or_zeros(grad_weight, Some(weight), needed[1])?,
-            or_zeros(grad_bias, self.bias.as_ref(), needed[2])?,
-        ])
+        Ok(gradients)
     }
 
+    /// An empty batch is one chunk of padding, which gives zero gradients.
     fn chunks(&self) -> impl Iterator<Item = Chunk> {
-        let starts = (0..self.p.batch).step_by(self.chunk.samples());
+        let starts = (0..self.p.batch.max(1)).step_by(self.chunk.samples());
         starts.map(|first_sample| Chunk { first_sample, ..self.chunk })
     }
 
@@ -116,24 +114,5 @@ impl Convolver {
         filled(x, &self.dims(p.terms(), self.columns()), |patches| {
             pass!(convolution::gather(x, p, chunk, finite_only, patches))
         })
-    }
-
-    /// Adds every slab's part of a gradient to `total`. With `signs`, the radii's parts follow the
-    /// centres', and count by the sign of each weight.
-    fn add_slabs(
-        &self,
-        total: &mut Option<Tensor>,
-        parts: &Tensor,
-        dims: &[usize],
-        signs: Option<&Tensor>,
-    ) -> Result<()> {
-        let sum = filled(parts, dims, |sum| {
-            pass!(convolution::sum_slabs(parts, self.p.groups, self.chunk.slabs, signs, sum))
-        })?;
-        *total = Some(match total.take() {
-            Some(total) => (total + sum)?,
-            None => sum,
-        });
-        Ok(())
     }
 }

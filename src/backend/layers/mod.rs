@@ -38,15 +38,24 @@ fn allocate(like: &Tensor, len: usize) -> Result<Storage> {
     }
 }
 
-/// The tensor of shape `dims` that `fill` writes.
+/// The `len` elements that `fill` writes.
+fn written(
+    like: &Tensor,
+    len: usize,
+    fill: impl FnOnce(&mut Storage) -> Result<()>,
+) -> Result<Storage> {
+    let mut storage = allocate(like, len)?;
+    fill(&mut storage)?;
+    Ok(storage)
+}
+
+/// The same, as a tensor of shape `dims`.
 fn filled(
     like: &Tensor,
     dims: &[usize],
     fill: impl FnOnce(&mut Storage) -> Result<()>,
 ) -> Result<Tensor> {
-    let mut storage = allocate(like, dims.iter().product())?;
-    fill(&mut storage)?;
-    Ok(untracked(storage, dims))
+    Ok(untracked(written(like, dims.iter().product(), fill)?, dims))
 }
 
 /// The output, and the [statistics](Normalisation::STATISTICS) end to end.
@@ -69,32 +78,29 @@ pub(crate) fn normalise_backward(
     parameters: &ChannelParameters,
     statistics: &Tensor,
     grad: &Tensor,
-) -> Result<[Tensor; 3]> {
-    let mut grad_x = allocate(x, x.elem_count())?;
-    let both = filled(x, &[2, p.channels], |both| {
-        pass!(normalisation::backward(x, p, parameters, [statistics, grad], [&mut grad_x, both]))
-    })?;
-    Ok([untracked(grad_x, x.shape()), both.get(0)?, both.get(1)?])
+) -> Result<[Storage; 3]> {
+    let mut gradients =
+        [allocate(x, x.elem_count())?, allocate(x, p.channels)?, allocate(x, p.channels)?];
+    pass!(normalisation::backward(x, p, parameters, [statistics, grad], &mut gradients))?;
+    Ok(gradients)
 }
 
 pub(crate) fn pool(p: &Pooling, x: &Tensor) -> Result<Storage> {
-    let mut y = allocate(x, p.planes * p.axes[0].output * p.axes[1].output)?;
-    pass!(pooling::forward(x, p, &mut y))?;
-    Ok(y)
+    written(x, p.planes * p.axes[0].output * p.axes[1].output, |y| pass!(pooling::forward(x, p, y)))
 }
 
-pub(crate) fn pool_backward(p: &Pooling, x: &Tensor, grad: &Tensor) -> Result<Tensor> {
-    filled(x, x.dims(), |grad_x| pass!(pooling::backward(x, p, grad, grad_x)))
+pub(crate) fn pool_backward(p: &Pooling, x: &Tensor, grad: &Tensor) -> Result<Storage> {
+    written(x, x.elem_count(), |grad_x| pass!(pooling::backward(x, p, grad, grad_x)))
 }
 
 pub(crate) fn margins(p: &Margins, head: &Head) -> Result<Storage> {
-    let mut margins = allocate(&head.x, p.batch * p.classes)?;
-    pass!(margins::forward(&head.x, p, head, &mut margins))?;
-    Ok(margins)
+    written(&head.x, p.batch * p.classes, |y| pass!(margins::forward(&head.x, p, head, y)))
 }
 
-pub(crate) fn margins_input_gradient(p: &Margins, head: &Head, grad: &Tensor) -> Result<Tensor> {
-    filled(grad, head.x.dims(), |grad_x| pass!(margins::input_gradient(grad, p, head, grad_x)))
+pub(crate) fn margins_input_gradient(p: &Margins, head: &Head, grad: &Tensor) -> Result<Storage> {
+    written(grad, head.x.elem_count(), |grad_x| {
+        pass!(margins::input_gradient(grad, p, head, grad_x))
+    })
 }
 
 /// The gradients of the weight and the bias.
@@ -102,15 +108,10 @@ pub(crate) fn margins_parameter_gradients(
     p: &Margins,
     head: &Head,
     grad: &Tensor,
-) -> Result<[Tensor; 2]> {
-    let weights = p.classes * p.features;
-    let both = filled(grad, &[weights + p.classes], |both| {
-        pass!(margins::parameter_gradients(grad, p, head, both))
-    })?;
-    Ok([
-        both.narrow(0, 0, weights)?.reshape(head.weight.shape())?,
-        both.narrow(0, weights, p.classes)?,
-    ])
+) -> Result<[Storage; 2]> {
+    let mut gradients = [allocate(grad, p.classes * p.features)?, allocate(grad, p.classes)?];
+    pass!(margins::parameter_gradients(grad, p, head, &mut gradients))?;
+    Ok(gradients)
 }
 
 /// The loss, and for each row its largest margin and the log of its sum relative to that.
@@ -127,8 +128,10 @@ pub(crate) fn loss_backward(
     q: &Tensor,
     rows: &Tensor,
     grad: &Tensor,
-) -> Result<Tensor> {
-    filled(margins, margins.dims(), |result| pass!(loss::backward(margins, q, rows, grad, result)))
+) -> Result<Storage> {
+    written(margins, margins.elem_count(), |result| {
+        pass!(loss::backward(margins, q, rows, grad, result))
+    })
 }
 
 /// A mask with the shape and the dtype of `like`. `draws` is the u32 `[1]` that numbers it.

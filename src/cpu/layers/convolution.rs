@@ -48,7 +48,7 @@ fn for_each_sample<T: Element>(
     stacked: &mut [T],
     fill: impl Fn(usize, usize, &mut [T]) + Sync,
 ) {
-    let (samples, len) = (samples(p, chunk), stacked.len() / (p.ends * p.batch));
+    let (samples, len) = (samples(p, chunk), stacked.len() / (p.ends * p.batch).max(1));
     for (end, values) in stacked.chunks_mut((p.batch * len).max(1)).enumerate() {
         let values = &mut values[samples.start * len..samples.end * len];
         for_each_row(values, len, len, |row, values| fill(end, samples.start + row, values));
@@ -219,16 +219,17 @@ pub(crate) fn gather_backward<T: Element>(
     })
 }
 
-/// `total` starts as zeros.
-pub(crate) fn sum_slabs<T: Element>(
+/// Adds every slab's part of a gradient to `total`, which starts as zeros. With `signs`, the radii's
+/// parts follow the centres', and count by the sign of each weight.
+pub(crate) fn add_slabs<T: Element>(
     matrices: &Tensor,
-    groups: usize,
-    slabs: usize,
+    p: &Convolution,
+    chunk: &Chunk,
     signs: Option<&Tensor>,
     total: &mut Storage,
 ) -> Result<()> {
-    let total = write::<T>(total)?;
-    let (len, radii) = (total.len() / groups, total.len() * slabs);
+    let (total, slabs) = (write::<T>(total)?, chunk.slabs);
+    let (len, radii) = (total.len() / p.groups, total.len() * slabs);
     read([matrices, signs.unwrap_or(matrices)], |[matrices, weight]: [&[T]; 2]| {
         for_each_row(total, len, len * slabs, |group, total| {
             for slab in 0..slabs {

@@ -105,15 +105,15 @@ pub(crate) fn input_gradient<T: Element>(
     })
 }
 
-/// `result` starts as zeros.
+/// `grad_weight` starts as zeros.
 pub(crate) fn parameter_gradients<T: Element>(
     grad: &Tensor,
     p: &Margins,
     head: &Head,
-    result: &mut Storage,
+    [grad_weight, grad_bias]: &mut [Storage; 2],
 ) -> Result<()> {
     let labels = labels(p, &head.labels)?;
-    let (grad_weight, grad_bias) = write::<T>(result)?.split_at_mut(p.classes * p.features);
+    let (grad_weight, grad_bias) = (write::<T>(grad_weight)?, write::<T>(grad_bias)?);
     read([grad, &head.x, &head.weight], |[grad, x, weight]: [&[T]; 3]| {
         let x: Vec<T> = x.iter().map(|x| x.unless_infinite()).collect();
         // Visits each margin that reads a class's parameters, with the gradient that they get.

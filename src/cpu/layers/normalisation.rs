@@ -169,9 +169,10 @@ pub(crate) fn backward<T: Element>(
     p: &Normalisation,
     parameters: &ChannelParameters,
     [statistics, grad]: [&Tensor; 2],
-    [grad_x, grad_parameters]: [&mut Storage; 2],
+    [grad_x, grad_weight, grad_bias]: &mut [Storage; 3],
 ) -> Result<()> {
-    let (grad_x, grad_parameters) = (write::<T>(grad_x)?, write::<T>(grad_parameters)?);
+    let [grad_x, grad_weight, grad_bias] =
+        [write::<T>(grad_x)?, write(grad_weight)?, write(grad_bias)?];
     let statistics = statistics.to_vec1::<T>()?;
     let channels = Channel::all(parameters, &statistics)?;
     let (part_len, count) = (p.part_len(), (p.batch * p.positions) as f64);
@@ -189,8 +190,8 @@ pub(crate) fn backward<T: Element>(
         let mut through_statistics = Vec::with_capacity(p.channels);
         for (c, [total, weighted]) in sums.into_iter().enumerate() {
             let reciprocal = statistics[p.channels + c].wide();
-            grad_parameters[c] = T::of(weighted * reciprocal);
-            grad_parameters[p.channels + c] = T::of(total);
+            grad_weight[c] = T::of(weighted * reciprocal);
+            grad_bias[c] = T::of(total);
             let factor = -channels[c].scale.wide() / (count * p.ends as f64);
             let slope = parameters.variance.as_ref().map_or(0.0, |_| weighted * reciprocal.powi(2));
             through_statistics.push([factor * total, factor * slope]);

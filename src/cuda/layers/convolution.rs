@@ -113,26 +113,23 @@ pub(crate) fn gather_backward(
     unsafe { stream.launch(kernel!(layer_convolution::gather_backward, patches), grid, arguments) }
 }
 
-pub(crate) fn sum_slabs(
+pub(crate) fn add_slabs(
     parts: &Tensor,
-    groups: usize,
-    slabs: usize,
+    p: &Convolution,
+    chunk: &Chunk,
     signs: Option<&Tensor>,
     total: &mut Storage,
 ) -> Result<()> {
     let stream = Stream::of(parts, None)?;
-    let count = parts.elem_count() / slabs / signs.map_or(1, |_| 2);
-    let borrows = stream.borrows();
+    let count = parts.elem_count() / chunk.slabs / signs.map_or(1, |_| 2);
+    let (borrows, grid) = (stream.borrows(), threads(count));
     let arguments = (
-        groups as u32,
-        slabs as u32,
-        (count / groups) as u32,
+        describe(p, chunk),
+        (count / p.groups) as u32,
         borrows.read_tensor(parts)?,
         read_optional(&borrows, signs)?,
         borrows.write(total)?,
     );
     // SAFETY: `total`, and any `signs`, have the elements of one slab of every group.
-    unsafe {
-        stream.launch(kernel!(layer_convolution::sum_slabs, parts), threads(count), arguments)
-    }
+    unsafe { stream.launch(kernel!(layer_convolution::add_slabs, parts), grid, arguments) }
 }

@@ -64,13 +64,17 @@ pub(crate) fn parameter_gradients(
     grad: &Tensor,
     p: &Margins,
     head: &Head,
-    result: &mut Storage,
+    [grad_weight, grad_bias]: &mut [Storage; 2],
 ) -> Result<()> {
     let stream = Stream::of(grad, None)?;
     let (borrows, grid) =
         (stream.borrows(), blocks(p.classes * (p.features + 1).div_ceil(FEATURE_LANES)));
-    let arguments =
-        (describe(&borrows, p, head)?, borrows.read_tensor(grad)?, borrows.write(result)?);
+    let arguments = (
+        describe(&borrows, p, head)?,
+        borrows.read_tensor(grad)?,
+        borrows.write(grad_weight)?,
+        borrows.write(grad_bias)?,
+    );
     // SAFETY: as in `forward`.
     unsafe { stream.launch(kernel!(layer_margins::margin_parameters, grad), grid, arguments) }
 }

@@ -107,7 +107,7 @@ pub(crate) fn backward(
     p: &Normalisation,
     parameters: &ChannelParameters,
     [statistics, grad]: [&Tensor; 2],
-    [grad_x, grad_parameters]: [&mut Storage; 2],
+    [grad_x, grad_weight, grad_bias]: &mut [Storage; 3],
 ) -> Result<()> {
     let (stream, plan) = (Stream::of(x, None)?, Plan::new(p));
     let mut partials = plan.partials(&stream, p)?;
@@ -116,8 +116,15 @@ pub(crate) fn backward(
         (plan.arguments(&borrows, x, p, parameters)?, borrows.write_optional(&mut partials)?);
     let (statistics, grad) = (borrows.read_tensor(statistics)?, borrows.read_tensor(grad)?);
     let sums = (p, statistics, grad, partials);
-    let arguments =
-        (p, statistics, grad, partials, borrows.write(grad_x)?, borrows.write(grad_parameters)?);
+    let arguments = (
+        p,
+        statistics,
+        grad,
+        partials,
+        borrows.write(grad_x)?,
+        borrows.write(grad_weight)?,
+        borrows.write(grad_bias)?,
+    );
     // SAFETY: as in `forward`.
     unsafe {
         if partials != 0 {

@@ -1,11 +1,11 @@
 //! Worst-case logits and certificates.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_logsumexp_bound::Interval;
 use candle_logsumexp_bound::nn::{self, Classifier, Mode};
 use candle_nn::Linear;
 
-use super::wave;
+use super::{assert_near, wave};
 use crate::errors::assert_refused;
 use crate::support::*;
 
@@ -14,7 +14,6 @@ fn identity(device: &Device) -> Result<Classifier> {
     Classifier::new(nn::seq(), Linear::new(Tensor::new(&[[1f32, 0.], [0., 1.]], device)?, None))
 }
 
-/// Both ways of folding the margin: few classes, and many.
 #[test]
 fn worst_case_logits_are_exact_for_a_linear_model() -> Result<()> {
     for (device, classes) in devices().into_iter().flat_map(|of| [(of.clone(), 3), (of, 40)]) {
@@ -80,6 +79,74 @@ fn a_label_out_of_range_is_refused_or_uncertified() -> Result<()> {
         }
         let floats = identity(&device)?.certified(&x, &Tensor::new(&[0f32], &device)?);
         assert_refused(floats, "labels are F32 [1]");
+    }
+    Ok(())
+}
+
+#[test]
+fn labels_of_every_integer_dtype_and_stride_are_read() -> Result<()> {
+    for device in devices() {
+        let x = Interval::around(&Tensor::new(&[[5f32, 0.], [5., 0.], [0., 5.]], &device)?, 0.1)?;
+        let table = Tensor::new(&[[1i64, 0], [0, 1], [0, 1]], &Device::Cpu)?;
+        for dtype in [DType::U8, DType::U32, DType::I16, DType::I32, DType::I64] {
+            let labels = table.to_dtype(dtype)?.to_device(&device)?.narrow(1, 1, 1)?.squeeze(1)?;
+            assert_eq!(identity(&device)?.certified(&x, &labels)?.to_vec1::<u8>()?, [1, 0, 1]);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn a_bias_of_minus_infinity_masks_its_class() -> Result<()> {
+    for device in devices() {
+        let weight = Var::new(&[[1.0], [0.0], [9.0]], &device)?;
+        let head =
+            Linear::new(weight.as_tensor().clone(), Some(Tensor::new(&[0.0, 0.0, -INF], &device)?));
+        let model = Classifier::new(nn::seq(), head)?;
+        let x = Interval::around(&Tensor::new(&[[2.0], [2.0]], &device)?, 1.0)?;
+        let labels = Tensor::new(&[0u32, 2], &device)?;
+        for mode in [Mode::Train, Mode::Outward] {
+            let worst = values(&model.worst_case_logits(&x, &labels, mode)?);
+            assert_near("logits", &worst, &[0.0, -1.0, -INF, INF, INF, 0.0], 1e-13);
+        }
+        assert_eq!(model.certified(&x, &labels)?.to_vec1::<u8>()?, [1, 0]);
+
+        // With q = 1 the loss is 1 − p, and p is 0 for the masked label.
+        let worst = model.worst_case_logits(&x, &labels, Mode::Train)?;
+        let loss = nn::generalised_cross_entropy(&worst, &Tensor::new(&[1.0], &device)?)?;
+        let p = 1.0 / (1.0 + (-1f64).exp());
+        assert_near("loss", &values(&loss), &[1.0 - p / 2.0], 1e-13);
+        let slope = p * (1.0 - p) / 2.0;
+        assert_near(
+            "gradient",
+            &values(loss.backward()?.get(&weight).unwrap()),
+            &[-slope, slope, 0.0],
+            1e-13,
+        );
+    }
+    Ok(())
+}
+
+#[test]
+fn the_mixed_loss_weighs_the_two_generalised_losses() -> Result<()> {
+    for device in devices() {
+        let (points, labels) =
+            (Tensor::new(&[[1f32, 0.]], &device)?, Tensor::new(&[0u8], &device)?);
+        let (model, x) = (identity(&device)?, Interval::around(&points, 1.5)?);
+        let loss = |margin: f64| (1.0 - (1.0 + margin.exp()).powf(-0.5)) / 0.5;
+        let weight = Tensor::new(0.25f32, &device)?;
+        let mixed = model.mixed_loss(&x, &points, &labels, &weight, 0.5, Mode::Train)?;
+        assert_near("loss", &values(&mixed), &[0.75 * loss(2.0) + 0.25 * loss(-1.0)], 1e-6);
+
+        let mix =
+            |weight: f64, q: f64| model.mixed_loss(&x, &points, &labels, weight, q, Mode::Train);
+        assert_refused(mix(1.5, 0.0), "point_weight is 1.5");
+        assert_refused(mix(0.5, f64::NAN), "q is NaN");
+        assert_refused(nn::generalised_cross_entropy(&points, &points), "q has shape [1, 2]");
+        assert_refused(
+            model.paired_logits(&x, &points.t()?, &labels, Mode::Eval),
+            "points has shape [2, 1]",
+        );
     }
     Ok(())
 }

@@ -1,11 +1,11 @@
 //! Each layer's bounds hold its outputs, and are no wider than they must be.
 
-use candle_core::{DType, Device, Result, Tensor};
+use candle_core::{DType, Device, Result, Tensor, Var};
 use candle_logsumexp_bound::nn::{self, IntervalModule, Mode};
 use candle_logsumexp_bound::{Interval, Options, gradcheck};
-use candle_nn::{Activation, Conv2d, Conv2dConfig, Linear, ModuleT, VarBuilder, VarMap};
+use candle_nn::{Activation, Conv2d, Conv2dConfig, Linear, ModuleT, PReLU, VarBuilder, VarMap};
 
-use super::wave;
+use super::{builder, ends, wave};
 use crate::errors::assert_refused;
 use crate::support::*;
 
@@ -20,6 +20,12 @@ pub fn layers(dtype: DType, device: &Device) -> Result<Vec<(&'static str, nn::Se
     let config = Conv2dConfig { padding: 1, ..Default::default() };
     let (kernel, options) = (tensor(&[3, 2, 2, 2], 1), Options::default());
     let mean = [("running_mean".to_owned(), tensor(&[2], 5))].into();
+    let norm = builder(&[
+        ("running_mean", &tensor(&[2], 5)),
+        ("running_var", &tensor(&[2], 6).abs()?),
+        ("weight", &Tensor::new(&[1.25f32, -0.75], device)?.to_dtype(dtype)?),
+        ("bias", &tensor(&[2], 4)),
+    ]);
     Ok(vec![
         (
             "dense",
@@ -45,6 +51,22 @@ pub fn layers(dtype: DType, device: &Device) -> Result<Vec<(&'static str, nn::Se
             "centring",
             nn::seq().push(nn::centring(2, VarBuilder::from_tensors(mean, dtype, device))?),
         ),
+        (
+            "batch norm",
+            nn::seq().push(nn::batch_norm(2, Default::default(), norm)?).push(Activation::Relu),
+        ),
+        (
+            "standardise",
+            nn::seq().push(nn::Standardise::new(&tensor(&[2], 5), &tensor(&[2], 6).abs()?)?),
+        ),
+        ("max pool", nn::seq().push(nn::MaxPool2d::new(2, 1)?)),
+        ("average pool", nn::seq().push(nn::AvgPool2d::new(2, 1)?)),
+        ("prelu", nn::seq().push(PReLU::new(tensor(&[2], 6).abs()?, false))),
+        (
+            "residual",
+            nn::seq().push(nn::Residual::new(nn::Tanh).shortcut(nn::Affine::new(0.3, 0.1)?)),
+        ),
+        ("monotone", nn::seq().push(nn::Monotone::new(|x| x.neg()?.tanh(), 1e-14)?)),
         ("affine", nn::seq().push(nn::Affine::new(-3.3, 0.7)?)),
         ("tanh", nn::seq().push(nn::Tanh)),
         ("relu", nn::seq().push(Activation::Relu)),
@@ -73,6 +95,44 @@ fn each_bound_is_the_extreme_over_the_corners() -> Result<()> {
                 assert_close(name, &actual, &expected, &vec![1e-12; expected.len()]);
             }
         }
+    }
+    Ok(())
+}
+
+#[test]
+fn the_checker_finds_no_fault_in_any_layer() -> Result<()> {
+    let x = Interval::around(&wave(&SHAPE, 0, DType::F32, &Device::Cpu), 0.3)?;
+    let exact = layers(DType::F64, &Device::Cpu)?;
+    for ((name, layer), (_, exact)) in layers(DType::F32, &Device::Cpu)?.iter().zip(&exact) {
+        let found = nn::check_bounds(layer, exact, &x)?;
+        assert!(found.passes(), "{name}: {found}");
+    }
+    Ok(())
+}
+
+#[test]
+fn a_negative_prelu_slope_has_its_least_value_at_zero() -> Result<()> {
+    for device in devices() {
+        let x = Interval::around(&Tensor::new(&[[-4f32, -1., 4.]], &device)?, 2.0)?;
+        let layer = PReLU::new(Tensor::new(&[-0.5f32], &device)?, true);
+        assert_eq!(ends(&layer.forward_interval(&x, Mode::Eval)?), [1.0, 0.0, 2.0, 3.0, 1.5, 6.0]);
+    }
+    Ok(())
+}
+
+#[test]
+fn max_pooling_gives_a_tie_one_gradient_and_keeps_nan_anywhere() -> Result<()> {
+    for device in devices() {
+        let layer = nn::MaxPool2d::new(2, 2)?;
+        let tie = Var::new(&[[[[1f32, 5., 9.], [5., 5., 9.]]]], &device)?;
+        let gradients = layer.forward_t(&tie, true)?.backward()?;
+        assert_eq!(values(gradients.get(&tie).unwrap()), [0.0, 1.0, 0.0, 0.0, 0.0, 0.0]);
+        let poisoned = (0..16).map(|at| if at % 5 == 0 { f32::NAN } else { 1.0 });
+        let poisoned = Tensor::from_iter(poisoned, &device)?.reshape((4, 1, 2, 2))?;
+        assert_eq!(
+            values(&layer.forward_t(&poisoned, false)?).iter().filter(|y| y.is_nan()).count(),
+            4
+        );
     }
     Ok(())
 }

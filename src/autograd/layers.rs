@@ -1,14 +1,38 @@
 //! The layers' fused passes as differentiable ops. Arguments are f32 or f64, in any layout.
 
-mod node;
+use candle_core::{Result, Shape, Storage, Tensor};
 
-use candle_core::{Result, Tensor};
-
+use super::ready::Ready;
+use super::relay::{Parts, link};
 use crate::backend::layers::{self as backend, convolution::Convolver};
 use crate::problem::layers::{
     ChannelParameters, Convolution, Head, Margins, Normalisation, Pooling,
 };
-use node::attach;
+use crate::problem::untracked;
+
+/// Makes a tensor of `output` that depends on those of `inputs` that are tracked.
+///
+/// `backward` gets a contiguous gradient, and which inputs need theirs.
+fn attach<const N: usize>(
+    inputs: [Option<&Tensor>; N],
+    output: Storage,
+    shape: impl Into<Shape>,
+    backward: impl Fn(&Tensor, [bool; N]) -> Result<[Option<Storage>; N]> + Send + Sync + 'static,
+) -> Result<Tensor> {
+    let inputs = inputs.map(|input| input.filter(|input| input.track_op()));
+    let needed = inputs.map(|input| input.is_some());
+    let tracked: Vec<_> = inputs.into_iter().flatten().collect();
+    if tracked.is_empty() {
+        return Ok(untracked(output, shape));
+    }
+    let of_tracked = move |grad: &Tensor| {
+        let all = backward(grad, needed)?.into_iter().zip(needed);
+        Ok(all
+            .filter_map(|(gradient, needed)| needed.then(|| Parts::from_iter(gradient)))
+            .collect())
+    };
+    link(Ready::new(output, shape.into()), &tracked, Box::new(of_tracked))
+}
 
 /// A tensor as the back ends take it: contiguous, and outside the graph.
 fn plain(tensor: &Tensor) -> Result<Tensor> {
@@ -60,8 +84,8 @@ pub(crate) fn convolve(
 /// `x` is `[N, C, H, W]`.
 pub(crate) fn pool(p: Pooling, x: &Tensor) -> Result<Tensor> {
     let (images, shape) = (plain(x)?, (x.dim(0)?, x.dim(1)?, p.axes[0].output, p.axes[1].output));
-    attach([Some(x), None, None], backend::pool(&p, &images)?, shape, move |grad, _| {
-        Ok([Some(backend::pool_backward(&p, &images, grad)?), None, None])
+    attach([Some(x)], backend::pool(&p, &images)?, shape, move |grad, _| {
+        Ok([Some(backend::pool_backward(&p, &images, grad)?)])
     })
 }
 
@@ -87,7 +111,7 @@ pub(crate) fn margins(p: Margins, head: &Head) -> Result<Tensor> {
 pub(crate) fn loss(margins: &Tensor, q: &Tensor) -> Result<Tensor> {
     let (values, q) = (plain(margins)?, plain(q)?);
     let (loss, rows) = backend::loss(&values, &q)?;
-    attach([Some(margins), None, None], loss, (), move |grad, _| {
-        Ok([Some(backend::loss_backward(&values, &q, &rows, grad)?), None, None])
+    attach([Some(margins)], loss, (), move |grad, _| {
+        Ok([Some(backend::loss_backward(&values, &q, &rows, grad)?)])
     })
 }
