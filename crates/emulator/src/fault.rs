@@ -39,6 +39,7 @@ statuses! {
     CaptureUnsupported = 900 c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED",
     CaptureInvalidated = 901 c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED",
     CaptureIsolation = 905 c"CUDA_ERROR_STREAM_CAPTURE_ISOLATION",
+    CapturedEvent = 907 c"CUDA_ERROR_CAPTURED_EVENT",
     CaptureWrongThread = 908 c"CUDA_ERROR_STREAM_CAPTURE_WRONG_THREAD",
     Unknown = 999 c"CUDA_ERROR_UNKNOWN",
 }

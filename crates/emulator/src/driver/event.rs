@@ -3,7 +3,7 @@
 use super::call::{Entry, Out, put, traced};
 use super::device::Device;
 use super::handles::{Handle, Handles};
-use crate::fault::{Result, Status, bail, ensure};
+use crate::fault::{Result, Status, bail};
 use cuda_emulator_control::Kind;
 
 #[derive(Clone, Copy)]
@@ -64,9 +64,12 @@ pub extern "C" fn cuStreamWaitEvent(stream: Handle, event: Handle, _flags: u32) 
 
 fn check_is_complete(entry: &mut Entry, event: Handle) -> Result {
     let event = EVENTS.get(event)?;
-    entry.on(event.device)?;
-    ensure!(event.capture.is_none(), CaptureUnsupported, "the event was recorded in a capture");
-    Ok(())
+    let captures = &entry.on(event.device)?.captures;
+    if let Some(capture) = event.capture {
+        captures.invalidate(capture);
+        bail!(CapturedEvent, "the event was recorded in a capture");
+    }
+    captures.forbid_on_this_thread("a look at an event")
 }
 
 #[unsafe(no_mangle)]

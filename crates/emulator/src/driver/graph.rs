@@ -45,6 +45,18 @@ impl Captures {
         ensure!(!found, CaptureUnsupported, "{what} cannot be captured in a graph");
         Ok(())
     }
+
+    /// Unless its capture is relaxed, a thread may not wait for anything, on any stream.
+    pub fn forbid_on_this_thread(&self, what: &str) -> Result {
+        self.forbid(|_, capture| capture.thread == Some(thread_number()), what)
+    }
+
+    pub fn invalidate(&self, id: Handle) {
+        let mut captures = self.0.lock().unwrap();
+        captures.values_mut().filter(|capture| capture.id == id).for_each(|capture| {
+            capture.is_invalidated = true;
+        });
+    }
 }
 
 impl Stream {
@@ -54,6 +66,10 @@ impl Stream {
 
     pub fn capture_id(self) -> Option<Handle> {
         self.with_capture(|capture| capture.id)
+    }
+
+    pub fn invalidate_capture(self) {
+        self.with_capture(|capture| capture.is_invalidated = true);
     }
 
     pub fn forbid_in_capture(self, what: &str) -> Result {

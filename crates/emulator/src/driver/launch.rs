@@ -185,7 +185,8 @@ pub unsafe extern "C" fn cuLaunchKernel(
         let kernel = function.kernel.clone();
         let prepare = || {
             stream.device.check_owns("the module", function.device)?;
-            check_shape(&function, grid, block, dynamic_shared_bytes)?;
+            check_shape(&function, grid, block, dynamic_shared_bytes)
+                .inspect_err(|_| stream.invalidate_capture())?;
             ensure!(
                 arguments.is_null() || extra.is_null(),
                 InvalidValue,

@@ -33,7 +33,13 @@ impl Program {
             let Cubin { ptx, architecture, registers } = Cubin::read(image)?;
             (ptx, Some(architecture), registers)
         } else {
-            (String::from_utf8_lossy(image).into_owned(), None, HashMap::new())
+            let text = String::from_utf8_lossy(image).into_owned();
+            ensure!(
+                text.contains(".version"),
+                InvalidImage,
+                "the image is neither a cubin nor PTX"
+            );
+            (text, None, HashMap::new())
         };
         let program = Arc::new(Self {
             source: Source::new(text)?,

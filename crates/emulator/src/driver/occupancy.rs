@@ -1,6 +1,7 @@
 //! What a multiprocessor holds, and how many blocks of a kernel fit in it.
 
 use super::call::{Out, put, untraced};
+use super::device::limits;
 use super::handles::Handle;
 use super::module::FUNCTIONS;
 use crate::fault::{Status, ensure};
@@ -37,7 +38,8 @@ impl Multiprocessor {
     }
 }
 
-/// Only a cubin tells its registers, so for PTX they set no limit.
+/// Only a cubin tells its registers, so for PTX they set no limit. As on a GPU, launch bounds set
+/// none either.
 #[unsafe(no_mangle)]
 pub extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
     blocks: Out<i32>,
@@ -49,7 +51,7 @@ pub extern "C" fn cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(
     untraced("cuOccupancyMaxActiveBlocksPerMultiprocessorWithFlags", || {
         let function = FUNCTIONS.get(function)?;
         ensure!(threads > 0, InvalidValue, "a block of {threads} threads");
-        if threads as u32 > function.max_threads()
+        if threads as u32 > limits::THREADS
             || dynamic_shared_bytes > function.max_dynamic_shared_bytes
         {
             return put(blocks, 0);

@@ -85,6 +85,8 @@ pub extern "C" fn cuStreamDestroy_v2(handle: Handle) -> Status {
 pub extern "C" fn cuStreamSynchronize(stream: Handle) -> Status {
     traced("cuStreamSynchronize", Kind::Synchronize, |entry| {
         entry.record.blocks = true;
-        entry.stream(stream)?.forbid_in_capture("a wait for the stream")
+        let stream = entry.stream(stream)?;
+        stream.forbid_in_capture("a wait for the stream")?;
+        stream.device.captures.forbid_on_this_thread("a wait for another stream")
     })
 }
