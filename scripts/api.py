@@ -1,8 +1,8 @@
 #!/usr/bin/env python3
 """Checks the public API against its snapshot in api/, one declaration a line.
 
-A line that is gone breaks users. New lines are recorded with --update. The docs are built as
-docs.rs builds them, with no CUDA.
+A line that is gone breaks users. New lines are recorded with --update. The docs are built with
+every feature, so this runs cargo under with-cuda.
 """
 
 import argparse
@@ -14,7 +14,11 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-CRATES = {"candle-logsumexp-bound": ["--features", "kernels"], "cuda-toolchains": []}
+CRATES = {
+    # An example brings in the tests' dependencies, so that candle's CUDA kernels are not rebuilt.
+    "candle-logsumexp-bound": ["--features", "nvtx", "--lib", "--example", "profile"],
+    "cuda-toolchains": [],
+}
 DECLARATION = re.compile(r'<pre class="rust item-decl">(.*?)</pre>', re.DOTALL)
 HEADER = re.compile(
     r'<section id="[^"]*" class="([^"]*)">.*?class="code-header">(.*?)</h[34]>', re.DOTALL
@@ -40,9 +44,9 @@ def declarations(page: Path, docs: Path) -> set[str]:
 
 
 def public_api(crate: str, flags: list[str]) -> set[str]:
-    environment = {**os.environ, "DOCS_RS": "1", "RUSTDOCFLAGS": "-D warnings"}
+    environment = {**os.environ, "RUSTDOCFLAGS": "-D warnings"}
     command = ["cargo", "doc", "--quiet", "--no-deps", "--package", crate, *flags]
-    subprocess.run(command, cwd=ROOT, env=environment, check=True)
+    subprocess.run([ROOT / "scripts/with-cuda", *command], cwd=ROOT, env=environment, check=True)
     docs = ROOT / os.environ.get("CARGO_TARGET_DIR", "target") / "doc" / crate.replace("-", "_")
     pages = re.findall(r'<li><a href="([\w/]+\.\w+\.html)"', (docs / "all.html").read_text())
     return {line for page in pages for line in declarations(docs / page, docs)}
