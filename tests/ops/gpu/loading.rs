@@ -17,16 +17,16 @@ fn loads(calls: &[Call]) -> usize {
     calls.iter().filter(|call| call.kind == Kind::ModuleLoad).count()
 }
 
-#[test]
+#[emulator_test]
 fn a_module_loads_once_per_gpu_however_many_threads_and_devices_ask() {
-    let Some(traced) = Traced::new() else { return };
+    let traced = Traced::open();
     let run =
         || forward(&Device::new_cuda(traced.gpu.ordinal()).unwrap(), Options::default()).unwrap();
     let calls = traced.calls(|| {
         std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(run))));
         Ok(run())
     });
-    let fresh = Traced::new().unwrap();
+    let fresh = Traced::open();
     assert_eq!(loads(&calls), loads(&fresh.calls(|| forward(&fresh.device, Options::default()))));
     assert!(loads(&calls) > 0);
 
@@ -36,11 +36,11 @@ fn a_module_loads_once_per_gpu_however_many_threads_and_devices_ask() {
     assert_eq!(loads(&traced.calls(|| Ok(stream.context().load_module(ptx).unwrap()))), 1);
 }
 
-#[test]
+#[emulator_test]
 fn the_default_is_the_newest_variant_that_the_driver_can_load() {
     for major in 11..=13 {
         let settings = Settings { driver_version: 1000 * major + 90, ..Settings::default() };
-        let Some(traced) = Traced::with(settings) else { return };
+        let traced = Traced::open_with(settings);
         let loadable = |variant: &&Variant| variant.version().0 <= major as u32;
         if let Some(&newest) = variants().iter().rfind(loadable) {
             assert_eq!(default_variant(&traced.device).unwrap(), newest, "under CUDA {major}");
@@ -57,56 +57,55 @@ fn the_default_is_the_newest_variant_that_the_driver_can_load() {
     }
 }
 
-#[test]
+#[emulator_test]
 fn a_driver_or_a_gpu_too_old_for_every_variant_is_named_with_the_remedy() {
     let plain = Settings::default();
     for (settings, expected) in [
         (Settings { driver_version: 10020, ..plain }, "which supports CUDA 10.2, is too old"),
         (Settings { compute_capability: (6, 1), ..plain }, "rebuild with CUDA_COMPUTE_CAP=61"),
     ] {
-        let Some(traced) = Traced::with(settings) else { return };
+        let traced = Traced::open_with(settings);
         assert_refused(forward(&traced.device, Options::default()), expected);
     }
 }
 
-fn emulated(arch: u32) -> Option<Traced> {
+fn emulated(arch: u32) -> Traced {
     let compute_capability = (arch as i32 / 10, arch as i32 % 10);
-    Traced::with(Settings { compute_capability, ..Settings::default() })
+    Traced::open_with(Settings { compute_capability, ..Settings::default() })
 }
 
-#[test]
+#[emulator_test]
 fn a_gpu_gets_its_own_cubin_and_a_later_one_the_newest_ptx() {
     for &variant in variants() {
         let code = |variant: Variant, arch| {
-            let code = variant.code_on(&emulated(arch)?.device).unwrap();
-            Some((code.arch, code.jit))
+            let code = variant.code_on(&emulated(arch).device).unwrap();
+            (code.arch, code.jit)
         };
-        let Some(on_a_future_gpu) = code(variant, 990) else { return };
-        assert_eq!(on_a_future_gpu, (variant.archs().max().unwrap(), true));
+        assert_eq!(code(variant, 990), (variant.archs().max().unwrap(), true));
         for arch in variant.archs() {
-            assert_eq!(code(variant, arch), Some((arch, false)));
-            assert_eq!(code(variant.via_ptx(), arch), Some((arch, true)));
+            assert_eq!(code(variant, arch), (arch, false));
+            assert_eq!(code(variant.via_ptx(), arch), (arch, true));
         }
     }
 }
 
-#[test]
+#[emulator_test]
 fn the_ptx_is_right_on_a_later_gpu() {
-    let Some(traced) = emulated(990) else { return };
+    let traced = emulated(990);
     let backend = traced.backend(Options::default());
     assert_matches_reference(&Recipe::dense(20, 20, 20).case(), &backend);
 }
 
 /// candle's own kernels need sm_86 here, so older code runs on that GPU, through the JIT. Its
 /// launches must still fit the GPU that it is for.
-#[test]
+#[emulator_test]
 fn the_code_for_each_architecture_is_right() {
     let newest = *variants().last().unwrap();
     if std::env::var_os("CI").is_some() {
         assert!([75, 90].iter().all(|&arch| newest.for_arch(arch).is_some()), "CI builds these");
     }
     for arch in newest.archs() {
-        let Some(traced) = emulated(arch.max(86)) else { return };
+        let traced = emulated(arch.max(86));
         let backend = traced.backend(Options::default().variant(newest.for_arch(arch).unwrap()));
         for point in [false, true] {
             for recipe in
@@ -116,7 +115,8 @@ fn the_code_for_each_architecture_is_right() {
             }
         }
         let calls = traced.gpu.take_calls();
-        let most_shared = our_launches(&calls).map(|launch| launch.shared_bytes).max().unwrap();
+        let launches = calls.iter().filter_map(|call| call.launch.as_ref());
+        let most_shared = launches.map(|launch| launch.shared_bytes).max().unwrap();
         assert!(arch != 75 || most_shared <= 64 << 10, "sm_75 has no {most_shared} shared bytes");
     }
 }
