@@ -3,6 +3,7 @@
 use super::call::{Out, put, traced, untraced};
 use super::device::Device;
 use super::handles::{self, Handle, Handles};
+use super::node::Node;
 use super::stream::{Stream, thread_number};
 use crate::fault::{Result, Status, bail, ensure, fault};
 use crate::memory;
@@ -16,7 +17,9 @@ const AUTO_FREE_ON_LAUNCH: u64 = 1;
 #[derive(Clone)]
 pub struct Graph {
     device: &'static Device,
-    pub nodes: Vec<Arc<dyn Fn() -> Result + Send + Sync>>,
+    pub work: Vec<Arc<dyn Fn() -> Result + Send + Sync>>,
+    /// What the queries in `node.rs` tell of each piece of work.
+    pub nodes: Vec<Handle>,
     /// Addresses that its nodes allocate, which are the same at each replay.
     pub allocations: Vec<u64>,
 }
@@ -94,7 +97,7 @@ impl Stream {
     }
 }
 
-static GRAPHS: Handles<Graph> = Handles::new("graph");
+pub static GRAPHS: Handles<Graph> = Handles::new("graph");
 /// Each with the flags that it was instantiated with.
 static EXECUTABLES: Handles<(Graph, u64)> = Handles::new("executable graph");
 
@@ -112,7 +115,7 @@ pub extern "C" fn cuStreamBeginCapture_v2(stream: Handle, mode: u32) -> Status {
             id: handles::unique(),
             thread: (mode != CAPTURE_MODE_RELAXED).then(thread_number),
             is_invalidated: false,
-            graph: Graph { device, nodes: Vec::new(), allocations: Vec::new() },
+            graph: Graph { device, work: Vec::new(), nodes: Vec::new(), allocations: Vec::new() },
         };
         device.captures.0.lock().unwrap().insert(id, capture);
         Ok(())
@@ -186,13 +189,15 @@ pub extern "C" fn cuGraphLaunch(executable: Handle, stream: Handle) -> Status {
             }
             memory::free(address)?;
         }
-        graph.nodes.iter().try_for_each(|node| node())
+        graph.work.iter().try_for_each(|work| work())
     })
 }
 
 #[unsafe(no_mangle)]
 pub extern "C" fn cuGraphDestroy(graph: Handle) -> Status {
-    untraced("cuGraphDestroy", || GRAPHS.remove(graph).map(drop))
+    untraced("cuGraphDestroy", || {
+        GRAPHS.remove(graph)?.nodes.into_iter().try_for_each(Node::forget)
+    })
 }
 
 #[unsafe(no_mangle)]

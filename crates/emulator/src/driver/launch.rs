@@ -4,6 +4,7 @@ use super::call::traced;
 use super::device::{Device, limits};
 use super::handles::Handle;
 use super::module::{FUNCTIONS, Function};
+use super::node::Node;
 use crate::fault::{Fault, Result, Status, bail, ensure};
 use crate::kernel::Kernel;
 use crate::machine::Launch;
@@ -200,8 +201,9 @@ pub unsafe extern "C" fn cuLaunchKernel(
         };
         let place = format!("kernel {}", kernel.name);
         let launch = prepare().map_err(|fault: Fault| fault.within(&place))?;
-        let counts = entry
-            .submit(stream, move || run(&launch, handle).map_err(|fault| fault.within(&place)))?;
+        let node = Node::kernel(handle, &launch);
+        let work = move || run(&launch, handle).map_err(|fault| fault.within(&place));
+        let counts = entry.submit_as(stream, node, work)?;
         entry.record.bytes = kernel.parameter_bytes as u64;
         entry.record.launch = Some(control::Launch {
             kernel: kernel.name.clone(),

@@ -3,6 +3,7 @@
 use super::call::{Entry, Out, put, traced};
 use super::device::{self, Device};
 use super::handles::Handle;
+use super::node::Node;
 use super::stream::{LEGACY, Stream, thread_number};
 use crate::fault::{Result, Status, ensure};
 use crate::memory;
@@ -48,7 +49,9 @@ fn allocate(function: &str, out: Out<u64>, len: usize, stream: Option<Handle>) -
             return put(out, 0);
         }
         let address = memory::reserve();
-        entry.submit(on, move || commit(on.device, address, len))?;
+        entry.submit_as(on, Node::Allocate { address, len }, move || {
+            commit(on.device, address, len)
+        })?;
         on.extend_graph(|graph| graph.allocations.push(address))?;
         put(out, address)
     })
@@ -66,17 +69,14 @@ fn free(function: &str, address: u64, stream: Option<Handle>) -> Status {
             InvalidValue,
             "{address:#x} was allocated outside the capture, so it cannot be freed inside"
         );
-        entry.submit(stream, move || memory::free(address)).map(drop)
+        entry.submit_as(stream, Node::Free(address), move || memory::free(address)).map(drop)
     })
 }
 
 fn fill(function: &str, address: u64, value: u8, len: usize, stream: Option<Handle>) -> Status {
     on_bytes(function, Kind::Memset, stream, len, |entry, stream| {
-        entry
-            .submit(stream, move || {
-                stream.device.heap.write(address, len, |bytes| bytes.fill(value))
-            })
-            .map(drop)
+        let fill = move || stream.device.heap.write(address, len, |bytes| bytes.fill(value));
+        entry.submit_as(stream, Node::Fill { address, value, len }, fill).map(drop)
     })
 }
 
@@ -94,7 +94,8 @@ fn copy(
             Some([target, source]) => (device::by_context(target)?, device::by_context(source)?),
             None => (stream.device, stream.device),
         };
-        entry.submit(stream, move || target.heap.copy(to, &source.heap, from, len)).map(drop)
+        let copy = move || target.heap.copy(to, &source.heap, from, len);
+        entry.submit_as(stream, Node::Copy { to, from, len }, copy).map(drop)
     })
 }
 

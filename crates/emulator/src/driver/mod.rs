@@ -9,6 +9,8 @@ pub mod handles;
 pub mod launch;
 pub mod memory;
 pub mod module;
+pub mod node;
 pub mod occupancy;
+pub mod pool;
 pub mod stream;
 mod unsupported;

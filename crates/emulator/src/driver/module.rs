@@ -248,11 +248,12 @@ pub extern "C" fn cuFuncGetParamInfo(
     offset: Out<usize>,
     size: Out<usize>,
 ) -> Status {
+    // Callers count the parameters by asking for one too many, so that is not reported.
+    if FUNCTIONS.get(function).is_ok_and(|function| index >= function.kernel.parameters.len()) {
+        return Status::InvalidValue;
+    }
     untraced("cuFuncGetParamInfo", || {
-        let kernel = FUNCTIONS.get(function)?.kernel;
-        let Some(parameter) = kernel.parameters.get(index) else {
-            bail!(InvalidValue, "{} has no parameter {index}", kernel.name);
-        };
-        put(offset, parameter.bytes.start).and(put(size, parameter.bytes.len()))
+        let bytes = FUNCTIONS.get(function)?.kernel.parameters[index].bytes.clone();
+        put(offset, bytes.start).and(put(size, bytes.len()))
     })
 }

@@ -3,6 +3,7 @@
 use super::call::{Entry, Out, put, traced};
 use super::device::Device;
 use super::handles::{self, Handle, Handles};
+use super::node::Node;
 use crate::fault::{Result, Status};
 use cuda_emulator_control::{Kind, Stream as StreamId};
 use std::cell::Cell;
@@ -40,17 +41,30 @@ impl Entry {
         Ok(Stream { device, id })
     }
 
-    /// Does `work` and returns its result, or adds it to the graph that `stream` is capturing.
+    /// [`Self::submit_as`] for a library's work, of which a graph tells nothing.
     pub fn submit<T>(
         &mut self,
         stream: Stream,
+        work: impl Fn() -> Result<T> + Send + Sync + 'static,
+    ) -> Result<Option<T>> {
+        self.submit_as(stream, Node::Library { argument: 0 }, work)
+    }
+
+    /// Does `work` and returns its result, or adds it to the graph that `stream` is capturing.
+    pub fn submit_as<T>(
+        &mut self,
+        stream: Stream,
+        node: Node,
         work: impl Fn() -> Result<T> + Send + Sync + 'static,
     ) -> Result<Option<T>> {
         self.record.captured = stream.capture_id().is_some();
         if !self.record.captured {
             return work().map(Some);
         }
-        stream.extend_graph(|graph| graph.nodes.push(Arc::new(move || work().map(drop))))?;
+        stream.extend_graph(|graph| {
+            graph.work.push(Arc::new(move || work().map(drop)));
+            graph.nodes.push(node.register());
+        })?;
         Ok(None)
     }
 }

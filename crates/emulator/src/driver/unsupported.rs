@@ -17,11 +17,11 @@ macro_rules! unsupported {
 unsupported! {
     cuCtxCreate_v3 cuCtxCreate_v4 cuCtxDestroy_v2 cuCtxGetCacheConfig cuCtxGetLimit
     cuCtxGetStreamPriorityRange cuCtxSetCacheConfig cuCtxSetFlags cuCtxSetLimit
-    cuDestroyExternalMemory cuDeviceGetDefaultMemPool cuDeviceGetMemPool cuDeviceGetUuid
+    cuDestroyExternalMemory cuDeviceGetDefaultMemPool cuDeviceGetUuid
     cuDeviceGetUuid_v2 cuDeviceSetMemPool cuExternalMemoryGetMappedBuffer cuFuncSetCacheConfig
     cuImportExternalMemory cuLaunchCooperativeKernel cuLaunchHostFunc cuMemAdvise_v2
     cuMemAllocFromPoolAsync cuMemAllocManaged cuMemFreeHost cuMemHostAlloc cuMemPoolCreate
-    cuMemPoolDestroy cuMemPoolGetAttribute cuMemPoolSetAttribute cuMemPoolTrimTo
+    cuMemPoolDestroy cuMemPoolTrimTo
     cuMemPrefetchAsync_v2 cuModuleGetGlobal_v2 cuModuleLoad cuOccupancyAvailableDynamicSMemPerBlock
     cuOccupancyMaxActiveBlocksPerMultiprocessor
     cuOccupancyMaxActiveClusters cuOccupancyMaxPotentialBlockSize

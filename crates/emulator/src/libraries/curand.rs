@@ -3,6 +3,7 @@
 use super::write_floats;
 use crate::driver::call::{Entry, Out, put, traced};
 use crate::driver::handles::{Handle, Handles};
+use crate::driver::node::Node;
 use crate::driver::stream::LEGACY;
 use crate::fault::{Result, Status, ensure};
 use crate::float::{Format, scramble};
@@ -60,7 +61,8 @@ fn generate(
             })
         };
         if len > 0 {
-            entry.submit(stream, move || {
+            // As on a GPU, the offset is an argument of the recorded work.
+            entry.submit_as(stream, Node::Library { argument: offset }, move || {
                 write_floats(&stream.device.heap, address, len, format, value)
             })?;
         }
