@@ -43,6 +43,7 @@ mod problem;
 pub mod reference;
 mod rounding;
 mod simd;
+pub mod training;
 
 #[doc(hidden)]
 pub use autograd::probe;

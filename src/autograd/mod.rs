@@ -1,7 +1,7 @@
 //! Runs a back end's forward pass, and puts its result into candle's graph.
 
-pub mod probe;
 pub(crate) mod layers;
+pub mod probe;
 mod ready;
 mod relay;
 

@@ -1,5 +1,7 @@
 //! Sends a checked call to its device's kernels. Nothing here or below knows of autograd.
 
+pub(crate) mod adam;
+pub(crate) mod graph;
 mod im2col;
 pub(crate) mod layers;
 

@@ -1,5 +1,6 @@
 //! The CPU back end: one generic source for every instruction set. `docs/cpu.md` has the design.
 
+pub(crate) mod adam;
 mod backward;
 mod block;
 mod call;

@@ -3,7 +3,11 @@
 //! The ops run on `Device::Cuda` with no further setup. This module is for choosing among compilers.
 
 #[cfg(feature = "cuda")]
+pub(crate) mod adam;
+#[cfg(feature = "cuda")]
 pub(crate) mod driver;
+#[cfg(feature = "cuda")]
+pub(crate) mod graph;
 #[cfg(feature = "cuda")]
 mod launch;
 #[cfg(feature = "cuda")]

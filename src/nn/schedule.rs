@@ -16,6 +16,7 @@ use crate::error::refuse;
 #[derive(Clone, Copy, Debug)]
 pub struct EpsilonSchedule {
     target: f64,
+    warm_up_steps: usize,
     ramp_steps: usize,
 }
 
@@ -25,11 +26,26 @@ impl EpsilonSchedule {
         if !(target.is_finite() && target >= 0.) {
             refuse!("epsilon schedule: target is {target}, expected a finite number of at least 0");
         }
-        Ok(Self { target, ramp_steps })
+        Ok(Self { target, warm_up_steps: 0, ramp_steps })
+    }
+
+    /// Holds ε at 0 for `steps` steps before the ramp, so that the network first learns the clean
+    /// task: `ε = target · clamp((step − steps) / ramp_steps, 0, 1)`.
+    ///
+    /// ```
+    /// # use candle_logsumexp_bound::nn::EpsilonSchedule;
+    /// let schedule = EpsilonSchedule::new(0.1, 400)?.warm_up(100);
+    /// assert_eq!([99, 100, 300, 500].map(|step| schedule.at(step)), [0., 0., 0.05, 0.1]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn warm_up(self, steps: usize) -> Self {
+        Self { warm_up_steps: steps, ..self }
     }
 
     /// The radius for `step`, counted from 0.
     pub fn at(&self, step: usize) -> f64 {
+        let Some(step) = step.checked_sub(self.warm_up_steps) else { return 0. };
         if step >= self.ramp_steps {
             return self.target;
         }

@@ -1,5 +1,6 @@
 //! A checked call, and the types that pass between the ops and the back ends.
 
+pub(crate) mod adam;
 mod check;
 pub(crate) mod layers;
 mod locks;

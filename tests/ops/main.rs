@@ -14,3 +14,4 @@ mod outward;
 mod properties;
 mod support;
 mod threads;
+mod training;

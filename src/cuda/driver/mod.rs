@@ -4,6 +4,7 @@
 
 mod cache;
 mod code;
+mod dtype;
 mod gpu;
 mod kernel;
 mod memory;
@@ -13,6 +14,7 @@ mod stream;
 mod tests;
 
 pub use code::{Code, LoadError, default_variant};
+pub(crate) use dtype::dtype_code;
 #[allow(unused_imports)]
 pub(crate) use gpu::Gpu;
 pub(crate) use kernel::{Address, Grid, Kernel, arguments};

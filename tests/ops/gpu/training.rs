@@ -1,7 +1,11 @@
 //! Whole optimiser steps of a candle model.
 
+use std::collections::BTreeSet;
+
 use candle_core::DType;
+use candle_core::backprop::GradStore;
 use candle_logsumexp_bound::nn;
+use candle_logsumexp_bound::training::{Adam, AdamConfig, CapturedStep};
 use candle_nn::{AdamW, Conv2dConfig, Optimizer, ParamsAdamW, VarBuilder, VarMap};
 
 use super::calls::{transfers, waits};
@@ -64,9 +68,9 @@ fn optimiser_steps_match_the_cpus() -> Result<()> {
     Ok(())
 }
 
-#[test]
+#[emulator_test]
 fn a_warm_step_copies_nothing_once_candle_caches_its_shapes() -> Result<()> {
-    let Some(traced) = Traced::new() else { return Ok(()) };
+    let traced = Traced::open();
     let mut training = Training::new(&traced.device)?;
     training.step()?;
     assert!(transfers(&traced.calls(|| training.step())) > 0, "candle uploads shapes by default");
@@ -75,5 +79,42 @@ fn a_warm_step_copies_nothing_once_candle_caches_its_shapes() -> Result<()> {
     training.step()?;
     let calls = traced.calls(|| training.step());
     assert_eq!((transfers(&calls), waits(&calls)), (0, 0));
+    Ok(())
+}
+
+#[test]
+fn adam_launches_every_kernel_of_its_unit() -> Result<()> {
+    let traced = Traced::if_emulated();
+    let device = traced.as_ref().map_or_else(|| Device::new_cuda(0), |t| Ok(t.device.clone()))?;
+    let (mut gradients, mut variables) = (GradStore::default(), Vec::new());
+    for dtype in DTYPES {
+        let ones =
+            Tensor::ones(1500, DType::F32, &Device::Cpu)?.to_dtype(dtype)?.to_device(&device)?;
+        variables.push(Var::from_tensor(&ones)?);
+        gradients.insert(&variables[variables.len() - 1], ones);
+    }
+    let mut adam = Adam::new(variables.clone(), AdamConfig::default().learning_rate(0.25))?;
+    if let Some(traced) = traced {
+        let calls = traced.calls(|| adam.step(&gradients));
+        let launched: BTreeSet<_> = our_launches(&calls).map(|launch| &*launch.kernel).collect();
+        assert_eq!(launched, candle_logsumexp_bound::cuda::variants()[0].kernels("adam").collect());
+        assert_eq!((our_launches(&calls).count(), transfers(&calls), waits(&calls)), (4, 0, 0));
+    } else {
+        adam.step(&gradients)?;
+    }
+    for variable in variables {
+        assert_close("after one step", &values(&variable), &[0.75; 1500], &[1e-6; 1500]);
+    }
+    Ok(())
+}
+
+#[emulator_test]
+fn a_step_runs_uncaptured_on_a_driver_that_cannot_describe_a_graph() -> Result<()> {
+    let traced = Traced::open_with(Settings { driver_version: 12020, ..Settings::default() });
+    let mut step = CapturedStep::new(&traced.device, |[x]| x.copy())?;
+    assert!(!step.is_captured());
+    for value in [1.0, 2.0, 3.0] {
+        assert_eq!(values(&step.run([&Tensor::new(value, &Device::Cpu)?])?), [value]);
+    }
     Ok(())
 }

@@ -1,0 +1,34 @@
+//! One step of Adam in candle's own ops, with the step's scalars worked out on the host.
+
+use candle_core::{Result, Tensor};
+
+use crate::problem::adam::{Rule, Slot};
+
+pub(crate) fn update(
+    rule: &Rule,
+    scale: Option<&Tensor>,
+    updates: &[(&Slot, Tensor)],
+) -> Result<()> {
+    let scale = scale.map_or(Ok(1.0), |scale| scale.reshape(())?.to_scalar::<f32>())?;
+    for (Slot { variable, sums, steps, factor }, gradient) in updates {
+        let step = steps.to_scalar::<u32>()?.saturating_add(1);
+        let [to_mean, to_mean_square] =
+            rule.betas.map(|beta| (1.0 - beta) / (1.0 - beta.powf(step.into())));
+        let gradient = gradient.to_dtype(sums[0].dtype())?;
+        let sum = ((sums[0].as_detached_tensor() * rule.betas[0])? + &gradient)?;
+        let squares = ((sums[1].as_detached_tensor() * rule.betas[1])? + gradient.sqr()?)?;
+
+        let rate = rule.rate * factor * f64::from(scale);
+        let divisor = squares.sqrt()?.affine(to_mean_square.sqrt(), rule.epsilon)?;
+        let mut value = variable.as_detached_tensor().to_dtype(sum.dtype())?;
+        if rule.weight_decay != 0.0 {
+            value = (value * (1.0 - rate * rule.weight_decay))?;
+        }
+        let value = (value - ((&sum * (rate * to_mean))? / divisor)?)?;
+        variable.set(&value.to_dtype(variable.dtype())?)?;
+        sums[0].set(&sum)?;
+        sums[1].set(&squares)?;
+        steps.set(&Tensor::new(step, steps.device())?)?;
+    }
+    Ok(())
+}
