@@ -1,33 +1,70 @@
-//! Moves some of a batch's images by a pixel, which keeps a long run from learning them by heart.
+//! Moves and mirrors training images, which keeps a long run from learning them by heart.
+//!
+//! Each way to change an image is a *view*: a table of where every pixel comes from. The host
+//! chooses a view for each image of an epoch, and the device looks the pixels up.
 
-use candle_core::{Result, Tensor};
+use anyhow::{Result, ensure};
+use candle_core::{Device, Tensor};
+use rand::Rng;
 
-/// Moves up to `share` of `[B, 1, H, W]`, in equal parts up, down, left and right, and fills with
-/// black. The batch is shuffled, so the first images serve as a random choice.
-pub fn shift(pixels: &Tensor, share: f64) -> Result<Tensor> {
-    let (batch, _, height, width) = pixels.dims4()?;
-    let each = (share * batch as f64 / 4.0) as usize;
-    if each == 0 {
-        return Ok(pixels.clone());
-    }
-    let framed = pixels.narrow(0, 0, 4 * each)?.pad_with_zeros(2, 1, 1)?.pad_with_zeros(3, 1, 1)?;
-    let mut parts = Vec::new();
-    for (part, (top, left)) in [(2, 1), (0, 1), (1, 2), (1, 0)].into_iter().enumerate() {
-        parts.push(
-            framed.narrow(0, part * each, each)?.narrow(2, top, height)?.narrow(3, left, width)?,
-        );
-    }
-    if 4 * each < batch {
-        parts.push(pixels.narrow(0, 4 * each, batch - 4 * each)?);
-    }
-    Tensor::cat(&parts, 0)
+use crate::settings::Settings;
+
+/// candle's `gather` gives 0 for this index.
+const BLACK: u32 = u32::MAX;
+const MOST_ENTRIES: usize = 1 << 28;
+
+pub struct Augmentation {
+    /// Where each view's top left corner lies in the image, in rows and columns. The first is 0.
+    moves: Vec<[isize; 2]>,
+    shift: f64,
+    flip: f64,
+    crops: bool,
 }
 
-#[test]
-fn each_direction_gets_a_quarter_of_the_share() -> Result<()> {
-    let image = Tensor::new(&[[[[1f32, 2.], [3., 4.]]]], &candle_core::Device::Cpu)?;
-    let moved = shift(&image.repeat((5, 1, 1, 1))?, 0.9)?.flatten_from(1)?.to_vec2::<f32>()?;
-    let expected = [[3, 4, 0, 0], [0, 0, 1, 2], [2, 0, 4, 0], [0, 1, 0, 3], [1, 2, 3, 4]];
-    assert_eq!(moved, expected.map(|image| image.map(|pixel| pixel as f32)));
-    Ok(())
+impl Augmentation {
+    pub fn new(settings: &Settings) -> Self {
+        let reach = settings.recipe.crop as isize;
+        let mut moves = vec![[0, 0]];
+        if reach > 0 {
+            moves.extend((-reach..=reach).flat_map(|y| (-reach..=reach).map(move |x| [y, x])));
+        } else if settings.shift > 0.0 {
+            moves.extend([[1, 0], [-1, 0], [0, 1], [0, -1]]);
+        }
+        Self { moves, shift: settings.shift, flip: settings.recipe.flip, crops: reach > 0 }
+    }
+
+    /// `[views, C·H·W]`: every move, and then every move mirrored if there are flips.
+    pub fn views(&self, shape: [usize; 3], device: &Device) -> Result<Tensor> {
+        let (mirrors, pixels) = (1 + usize::from(self.flip > 0.0), shape.iter().product::<usize>());
+        let views = mirrors * self.moves.len();
+        ensure!(
+            views * pixels <= MOST_ENTRIES,
+            "--shift, --crop and --flip make {views} views of {pixels} pixels, expected at most \
+             {MOST_ENTRIES} pixels in all"
+        );
+        let [_, height, width] = shape;
+        let source = |view: usize, pixel: usize| {
+            let [down, right] = self.moves[view % self.moves.len()];
+            let (channel, row, column) =
+                (pixel / (height * width), pixel / width % height, pixel % width);
+            let column = if view < self.moves.len() { column } else { width - 1 - column };
+            let row = row.checked_add_signed(down).filter(|&row| row < height)?;
+            let column = column.checked_add_signed(right).filter(|&column| column < width)?;
+            Some(((channel * height + row) * width + column) as u32)
+        };
+        let table = (0..views * pixels).map(|at| source(at / pixels, at % pixels).unwrap_or(BLACK));
+        Ok(Tensor::from_vec(table.collect(), (views, pixels), device)?)
+    }
+
+    /// The view for an image at `place` in a shuffled batch.
+    pub fn choose(&self, place: usize, batch: usize, rng: &mut impl Rng) -> u32 {
+        // Without --crop, the batch's first images move up, down, left and right in equal parts.
+        let each = (self.shift * batch as f64 / 4.0) as usize;
+        let moved = match self.crops {
+            true if rng.random_bool(self.shift) => rng.random_range(1..self.moves.len()),
+            false if place < 4 * each => 1 + place / each,
+            _ => 0,
+        };
+        (moved + usize::from(rng.random_bool(self.flip)) * self.moves.len()) as u32
+    }
 }

@@ -1,7 +1,6 @@
 //! Accuracy against ε, and the training curves, as SVG.
 
 use std::fs;
-use std::path::Path;
 
 use anyhow::{Context, Result};
 use plotters::coord::Shift;
@@ -9,23 +8,24 @@ use plotters::prelude::*;
 
 use crate::checkpoint::Epoch;
 use crate::evaluate::Report;
+use crate::folder::{ACCURACY_CHART, Folder, TRAINING_CHART};
 
 const COLOURS: [RGBColor; 3] = [RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(0, 158, 115)];
 
 type Area<'a> = DrawingArea<SVGBackend<'a>, Shift>;
 type Series<'a> = (&'a str, Vec<(f64, f64)>);
 
-pub fn draw(folder: &Path, history: &[Epoch], report: &Report) -> Result<()> {
-    save(folder, "accuracy.svg", (640, 400), |area| {
+pub fn draw(folder: &Folder, history: &[Epoch], report: &Report) -> Result<()> {
+    save(folder, ACCURACY_CHART, (640, 400), |area| {
         let curve = report.curve.iter().map(|&(radius, count)| (radius, report.percent(count)));
         let series = [
             ("certified", curve.collect()),
-            ("attacked", vec![(report.epsilon, report.percent(report.attacked))]),
-            ("clean", vec![(0.0, report.percent(report.clean))]),
+            ("attacked", vec![(report.epsilon, report.percent(report.counts.attacked))]),
+            ("clean", vec![(0.0, report.percent(report.counts.clean))]),
         ];
         panel(area, ["radius ε", "held-out accuracy, %"], &series)
     })?;
-    save(folder, "training.svg", (1080, 340), |area| {
+    save(folder, TRAINING_CHART, (1080, 340), |area| {
         let along = |value: fn(&Epoch) -> f64| {
             [("", (1u32..).map(f64::from).zip(history.iter().map(value)).collect())]
         };
@@ -41,7 +41,7 @@ pub fn draw(folder: &Path, history: &[Epoch], report: &Report) -> Result<()> {
 }
 
 fn save(
-    folder: &Path,
+    folder: &Folder,
     name: &str,
     size: (u32, u32),
     draw: impl Fn(&Area) -> Result<()>,
@@ -53,9 +53,8 @@ fn save(
         draw(&area)?;
         area.present()?;
     }
-    let path = folder.join(name);
-    let written = fs::create_dir_all(folder).and_then(|()| fs::write(&path, svg));
-    written.with_context(|| format!("cannot save {}", path.display()))
+    let path = folder.file(name);
+    fs::write(&path, svg).with_context(|| format!("cannot save {}", path.display()))
 }
 
 /// Both axes start at 0. A series of one point is a dot, and several series get a legend.

@@ -5,7 +5,7 @@ use std::io::Write;
 use std::path::Path;
 use std::{fmt, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use candle_core::{DType, Device, Tensor};
 use candle_logsumexp_bound::nn;
 use candle_nn::VarBuilder;
@@ -13,51 +13,8 @@ use safetensors::SafeTensors;
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 
-use crate::architecture::Architecture;
-use crate::data::Summary;
-use crate::model;
-
-const VERSION: &str = "1";
-
-/// Everything that decides a run.
-#[derive(Clone, Debug, Deserialize, Serialize)]
-pub struct Settings {
-    pub layers: Architecture,
-    pub epsilon: f64,
-    pub epochs: usize,
-    pub shift: f64,
-    pub seed: u64,
-    pub validation: usize,
-    pub data: Summary,
-}
-
-impl Settings {
-    /// What the user chose, by flag.
-    fn choices(&self) -> [(&'static str, String); 7] {
-        [
-            ("--layers", self.layers.to_string()),
-            // JSON may not bring back the last digit of an f64.
-            ("--epsilon", (self.epsilon as f32).to_string()),
-            ("--shift", (self.shift as f32).to_string()),
-            ("--epochs", self.epochs.to_string()),
-            ("--seed", self.seed.to_string()),
-            ("--validation", self.validation.to_string()),
-            ("--data of checksum", format!("{:08x}", self.data.checksum)),
-        ]
-    }
-
-    pub fn fingerprint(&self) -> u32 {
-        let mut crc = flate2::Crc::new();
-        crc.update(self.choices().map(|(_, value)| value).join(" ").as_bytes());
-        crc.sum()
-    }
-
-    pub fn difference_from(&self, other: &Self) -> Option<String> {
-        let mut pairs = self.choices().into_iter().zip(other.choices());
-        let ((flag, ours), (_, theirs)) = pairs.find(|(ours, theirs)| ours != theirs)?;
-        Some(format!("{flag} {ours}, not {theirs}"))
-    }
-}
+use crate::model::Model;
+use crate::settings::Settings;
 
 /// Means over an epoch's batches, at the radius of each.
 #[derive(Clone, Copy, Debug, Deserialize, Serialize)]
@@ -87,14 +44,15 @@ impl Checkpoint {
     /// The network, with weights that take no gradient.
     pub fn model(&self, device: &Device) -> Result<nn::Classifier> {
         let weights = VarBuilder::from_tensors(self.tensors.clone(), DType::F32, device);
-        model::build(&self.settings, &weights)
+        Ok(Model::build(&self.settings, &weights)?.classifier)
     }
 
     /// Whenever the process or the machine stops, `path` holds the old file or the new one, whole.
     pub fn write(&self, path: &Path) -> Result<()> {
         let write = || -> Result<()> {
+            let version = if self.settings.fits_version_1() { "1" } else { "2" };
             let metadata = HashMap::from([
-                ("version".into(), VERSION.into()),
+                ("version".into(), version.into()),
                 ("settings".into(), json!(self.settings).to_string()),
                 ("history".into(), json!(self.history).to_string()),
             ]);
@@ -119,13 +77,50 @@ impl Checkpoint {
                 value.with_context(|| format!("it has no {name}, so this example did not write it"))
             };
             let version = field("version")?;
-            ensure!(version == VERSION, "its version is {version:?}, expected {VERSION}: upgrade");
-            Ok(Self {
+            ensure!(
+                version == "1" || version == "2",
+                "its version is {version:?}, expected 1 or 2: upgrade"
+            );
+            let checkpoint = Self {
                 settings: serde_json::from_str(field("settings")?).context("its settings")?,
                 history: serde_json::from_str(field("history")?).context("its history")?,
                 tensors: candle_core::safetensors::load_buffer(&bytes, &Device::Cpu)?,
-            })
+            };
+            checkpoint.check().map(|()| checkpoint)
         };
         read().with_context(|| format!("cannot read the checkpoint {}", path.display()))
+    }
+
+    /// Refuses values that no run writes, which would give a wrong report or an endless chart.
+    fn check(&self) -> Result<()> {
+        self.settings.check().context("its settings")?;
+        let (done, epochs) = (self.history.len(), self.settings.epochs);
+        ensure!(done <= epochs, "its history has {done} epochs, expected at most {epochs}");
+        for (number, epoch) in (1..).zip(&self.history) {
+            let figures = [epoch.loss, epoch.certified, epoch.epsilon, epoch.seconds];
+            ensure!(
+                figures.iter().all(|&figure| (figure as f32).is_finite()),
+                "epoch {number} of its history is {epoch:?}, expected figures that fit an f32"
+            );
+        }
+        for (name, tensor) in self.tensors.iter().filter(|(_, tensor)| tensor.dtype().is_float()) {
+            let is_square = name.starts_with("adam.2.") || name.ends_with("running_var");
+            // A bias of −∞ masks its term.
+            let is_bias = name.ends_with("bias") && !name.starts_with("adam.");
+            let least = if is_square {
+                0.0
+            } else if is_bias {
+                f32::NEG_INFINITY
+            } else {
+                f32::MIN
+            };
+            let values = tensor.flatten_all()?.to_dtype(DType::F32)?.to_vec1::<f32>()?;
+            if let Some(at) = values.iter().position(|value| !(least..=f32::MAX).contains(value)) {
+                let expected =
+                    if is_square { "a finite number of at least 0" } else { "a finite number" };
+                bail!("its tensor {name} holds {} at index {at}, expected {expected}", values[at]);
+            }
+        }
+        Ok(())
     }
 }

@@ -7,8 +7,25 @@ use candle_core::Device;
 use clap::{Parser, value_parser};
 
 use crate::architecture::Architecture;
-use crate::checkpoint::Settings;
 use crate::data::Dataset;
+use crate::settings::{MOST_EPOCHS, Recipe, Settings};
+
+/// The flags that only training takes.
+const TRAINING: [&str; 13] = [
+    "layers",
+    "epochs",
+    "shift",
+    "seed",
+    "validation",
+    "batch",
+    "crop",
+    "flip",
+    "excess",
+    "warm_up",
+    "no_capture",
+    "tf32",
+    "time",
+];
 
 /// Trains a classifier on interval bounds, then certifies and attacks it on held-out images.
 ///
@@ -16,28 +33,54 @@ use crate::data::Dataset;
 #[derive(Debug, Parser)]
 #[command(name = "train", allow_negative_numbers = true)]
 pub struct Cli {
-    /// A folder of MNIST-format files, gzipped or not [default: the UCI handwritten digits]
+    /// A folder of MNIST-format or CIFAR-10 files, or DIR/NAME for one of several sets in DIR [default: the UCI handwritten digits]
     #[arg(long, value_name = "DIR")]
     pub data: Option<PathBuf>,
-    /// The radius to certify, with pixels in [0, 1] [default: 0.1, or the checkpoint's]
+    /// The radius to certify, such as 0.1 or 8/255, with pixels in [0, 1] [default: 0.1, or the checkpoint's]
     #[arg(long, value_parser = fraction)]
     pub epsilon: Option<f64>,
-    /// Layers such as 16c4s2,256: 16 channels of a 4×4 convolution at stride 2, then 256 dense
+    /// Layers, joined by commas. Log-sum-exp: 256 (dense), 16c4s2 (16 channels, a 4×4 kernel, stride
+    /// 2). Ordinary: linear256, conv16k4s2, conv1d_16k4s2, bn, norm (bn with no learned scale), relu,
+    /// prelu, max2, avg3s2, drop0.1, res(LAYERS)
     /// [default: 64,64, or 256,256 with --data]
     #[arg(long)]
     layers: Option<Architecture>,
     /// Passes over the training images [default: 150, or 14 with --data]
-    #[arg(long, value_parser = value_parser!(u32).range(1..=1_000_000))]
+    #[arg(long, value_parser = value_parser!(u32).range(1..=MOST_EPOCHS as i64))]
     epochs: Option<u32>,
     /// The share of training images to move by one pixel [default: 0.25, or 0.5 with --data]
     #[arg(long, value_name = "SHARE", value_parser = fraction)]
     shift: Option<f64>,
+    /// Moves that share by up to N pixels along each axis instead, as a random crop does
+    #[arg(long, value_name = "N", default_value_t = Recipe::default().crop)]
+    crop: usize,
+    /// The share of training images to mirror from left to right
+    #[arg(long, value_name = "SHARE", value_parser = fraction, default_value_t = Recipe::default().flip)]
+    flip: f64,
+    /// Images in each step
+    #[arg(long, value_name = "N", default_value_t = Recipe::default().batch)]
+    batch: usize,
+    /// Trains at this multiple of --epsilon
+    #[arg(long, value_name = "FACTOR", default_value_t = Recipe::default().excess)]
+    excess: f64,
+    /// The share of the steps to take at a radius of 0, before it starts to rise
+    #[arg(long, value_name = "SHARE", value_parser = fraction, default_value_t = Recipe::default().warm_up)]
+    warm_up: f64,
     /// Decides the first weights, the order of the images and the attack's start
     #[arg(long, default_value_t = 0)]
     seed: u64,
     /// cpu, cuda or cuda:N
     #[arg(long, default_value = "cpu", value_parser = DeviceName::parse)]
     pub device: DeviceName,
+    /// On a GPU, trains ordinary layers with TF32 products. Evaluation never uses them
+    #[arg(long)]
+    pub tf32: bool,
+    /// On a GPU, queues each step's kernels from the host instead of replaying a graph
+    #[arg(long)]
+    pub no_capture: bool,
+    /// Times a step, captured and not, instead of training
+    #[arg(long, conflicts_with_all = ["out", "no_capture"])]
+    pub time: bool,
     /// Holds out the last N training images, and reports on those instead of the test images
     #[arg(long, value_name = "N", default_value_t = 0)]
     pub validation: usize,
@@ -45,14 +88,18 @@ pub struct Cli {
     #[arg(long, value_name = "DIR")]
     pub out: Option<PathBuf>,
     /// Evaluates this checkpoint instead of training
-    #[arg(long, value_name = "FILE", conflicts_with_all = ["layers", "epochs", "shift", "seed", "validation"])]
+    #[arg(long, value_name = "FILE", conflicts_with_all = TRAINING)]
     pub evaluate: Option<PathBuf>,
+    /// Also saves the held-out images, logits and certificates in --out, as predictions.safetensors
+    #[arg(long, requires = "out")]
+    pub export: bool,
 }
 
 impl Cli {
     pub fn settings(&self, data: &Dataset) -> Settings {
         let (width, epochs, shift) =
             if self.data.is_some() { (256, 14, 0.5) } else { (64, 150, 0.25) };
+        let Self { batch, crop, flip, excess, warm_up, .. } = *self;
         Settings {
             layers: self.layers.clone().unwrap_or_else(|| Architecture::dense(&[width; 2])),
             epsilon: self.epsilon.unwrap_or(0.1),
@@ -61,13 +108,17 @@ impl Cli {
             seed: self.seed,
             validation: self.validation,
             data: data.train.summary(data.classes),
+            recipe: Recipe { batch, crop, flip, excess, warm_up },
         }
     }
 }
 
 fn fraction(text: &str) -> Result<f64, &'static str> {
-    let fraction = text.parse().ok().filter(|fraction| (0.0..=1.0).contains(fraction));
-    fraction.ok_or("expected a number from 0 to 1")
+    let (above, below) = text.split_once('/').unwrap_or((text, "1"));
+    let [above, below] = [above, below].map(|number| number.trim().parse::<f64>().ok());
+    let fraction = above.zip(below).map(|(above, below)| above / below);
+    let fraction = fraction.filter(|fraction| (0.0..=1.0).contains(fraction));
+    fraction.ok_or("expected a number from 0 to 1, such as 0.1 or 8/255")
 }
 
 #[derive(Clone, Copy, Debug)]

@@ -1,32 +1,36 @@
 //! Trains a classifier on interval bounds, then certifies and attacks it. See `docs/training.md`.
 
-mod adam;
 mod architecture;
 mod augment;
 mod charts;
 mod checkpoint;
 mod cli;
 mod data;
-#[path = "../common/device.rs"]
-mod device;
 mod evaluate;
+mod folder;
 mod model;
 mod progress;
+mod settings;
 #[cfg(test)]
 mod tests;
+mod timing;
 mod trainer;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use candle_core::Device;
+use candle_logsumexp_bound::training::keep_freed_memory;
 use clap::Parser;
 
-use checkpoint::{Checkpoint, Settings};
+use checkpoint::Checkpoint;
 use cli::Cli;
 use data::Dataset;
+use evaluate::Evaluator;
+use folder::Folder;
+use settings::Settings;
 use trainer::Trainer;
 
 /// A save copies the model to the host, so short epochs do not each get one.
@@ -54,36 +58,37 @@ fn run(cli: &Cli) -> Result<()> {
     };
     println!("{data}");
 
+    candle_core::cuda::set_gemm_reduced_precision_f32(cli.tf32);
+    if cli.time {
+        return timing::report(&cli.settings(&data), &data.train, &device);
+    }
+    keep_freed_memory(&device)?;
     let (checkpoint, folder) = match saved {
-        Some(saved) => (saved, cli.out.clone()),
+        Some(saved) => {
+            (saved, cli.out.clone().map(|out| Folder::open(out, cli.export)).transpose()?)
+        }
         None => {
             let settings = cli.settings(&data);
             let own_folder = || PathBuf::from(format!("runs/{:08x}", settings.fingerprint()));
-            let folder = cli.out.clone().unwrap_or_else(own_folder);
-            (train(settings, &data, &device, &folder)?, Some(folder))
+            let path = cli.out.clone().unwrap_or_else(own_folder);
+            let trainer = Trainer::new(settings.clone(), &data.train, &device, !cli.no_capture)?;
+            let folder = Folder::open(path, cli.export)?;
+            (train(trainer, &settings, &folder)?, Some(folder))
         }
     };
-    let epsilon = cli.epsilon.unwrap_or(checkpoint.settings.epsilon);
-    let report = evaluate::evaluate(&checkpoint, &data.held_out, epsilon, &device)?;
-    println!("{report}");
-    if let Some(folder) = folder {
-        charts::draw(&folder, &checkpoint.history, &report)?;
-        println!("charts: {}", folder.join("{accuracy,training}.svg").display());
-    }
-    anyhow::ensure!(report.broken == 0, "the attack broke a certificate: please report this");
-    Ok(())
+    // The attack must see the network that is certified, not a rounded one.
+    candle_core::cuda::set_gemm_reduced_precision_f32(false);
+    evaluate(cli, &checkpoint, &data, &device, folder.as_ref())
 }
 
 /// Goes on from the checkpoint in `folder`, if there is one.
-fn train(settings: Settings, data: &Dataset, device: &Device, folder: &Path) -> Result<Checkpoint> {
-    let path = folder.join("checkpoint.safetensors");
-    let mut trainer = Trainer::new(settings.clone(), &data.train, device)?;
+fn train(mut trainer: Trainer, settings: &Settings, folder: &Folder) -> Result<Checkpoint> {
+    let path = folder.checkpoint();
     if path.exists() {
         let context = || format!("cannot resume {}: pass another --out", path.display());
         trainer.restore(&Checkpoint::read(&path)?).with_context(context)?;
         println!("resuming after epoch {} of {}", trainer.history().len(), settings.epochs);
     }
-    std::fs::create_dir_all(folder).with_context(|| format!("--out {}", folder.display()))?;
 
     let bar = progress::bar("training", trainer.total_steps());
     bar.set_position(trainer.steps_taken() as u64);
@@ -102,4 +107,29 @@ fn train(settings: Settings, data: &Dataset, device: &Device, folder: &Path) -> 
     let seconds: f64 = trainer.history().iter().map(|epoch| epoch.seconds).sum();
     println!("trained {} in {seconds:.1} s: {}", settings.layers, path.display());
     trainer.checkpoint()
+}
+
+fn evaluate(
+    cli: &Cli,
+    checkpoint: &Checkpoint,
+    data: &Dataset,
+    device: &Device,
+    folder: Option<&Folder>,
+) -> Result<()> {
+    let epsilon = cli.epsilon.unwrap_or(checkpoint.settings.epsilon);
+    let evaluator = Evaluator::new(checkpoint, &data.held_out, device)?;
+    let report = evaluator.report(epsilon)?;
+    println!("{report}");
+    if let Some(folder) = folder {
+        charts::draw(folder, &checkpoint.history, &report)?;
+        println!("charts: {}", folder.file("{accuracy,training}.svg").display());
+        if cli.export {
+            evaluator.export(epsilon, &folder.file(folder::PREDICTIONS))?;
+        }
+    }
+    anyhow::ensure!(
+        report.counts.broken == 0,
+        "the attack broke a certificate: please report this"
+    );
+    Ok(())
 }

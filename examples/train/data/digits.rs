@@ -8,7 +8,7 @@ pub const CREDIT: &str = "UCI handwritten digits (Alpaydin and Kaynak, 1998)";
 /// The training images, and every fifth one to hold out.
 pub fn load() -> [Images; 2] {
     let digits = smartcore::dataset::digits::load_dataset();
-    let empty = Images { sides: [8, 8], white: 16, pixels: Vec::new(), labels: Vec::new() };
+    let empty = Images { shape: [1, 8, 8], white: 16, pixels: Vec::new(), labels: Vec::new() };
     let mut sets = [empty.clone(), empty];
     for (number, (pixels, &label)) in digits.data.chunks(64).zip(&digits.target).enumerate() {
         let set = &mut sets[usize::from(number % 5 == 4)];

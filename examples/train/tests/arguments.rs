@@ -1,0 +1,108 @@
+use rand::SeedableRng;
+use rand::rngs::StdRng;
+
+use super::*;
+use crate::architecture::Architecture;
+use crate::augment::Augmentation;
+
+#[test]
+fn bad_arguments_are_named() {
+    let nested = format!("--layers {}relu{}", "res(".repeat(9999), ")".repeat(9999));
+    for (arguments, expected) in [
+        ("--epsilon -0.1", "expected a number from 0 to 1"),
+        ("--epsilon NaN", "expected a number from 0 to 1"),
+        ("--epsilon 8/0", "expected a number from 0 to 1"),
+        ("--layers 64,0", "a layer is \"0\""),
+        ("--layers drop1", "a layer is \"drop1\""),
+        ("--layers res(relu,bn", "a layer is \"res(relu,bn\""),
+        ("--layers 64,8c3", "expected convolutions first"),
+        (&nested, "expected at most 64"),
+        ("--device metal", "expected cpu, cuda or cuda:N"),
+        ("--epochs 0", "--epochs"),
+        ("--evaluate file --epochs 3", "cannot be used with"),
+        ("--evaluate file --flip 0.5", "cannot be used with"),
+        ("--export", "--out"),
+    ] {
+        assert_refused(cli(arguments).map_err(Into::into), expected);
+    }
+    for (arguments, expected) in [
+        ("--layers 4c9", "a kernel of 9"),
+        ("--layers max4,avg3", "avg3s3: it has a kernel of 3"),
+        ("--layers 60000,60000", "expected at most"),
+        ("--layers 8,max2", "its input has 0 spatial axes, expected 2"),
+        ("--layers res(conv2k3)", "its output is [2, 8, 8], expected [1, 8, 8]"),
+        ("--batch 0", "--batch is 0"),
+        ("--crop 9", "--crop is 9"),
+        ("--excess NaN", "--excess is NaN"),
+    ] {
+        let (settings, data) = digits(arguments);
+        assert_refused(trainer(&settings, &data, &Device::Cpu), expected);
+    }
+}
+
+#[test]
+fn a_radius_may_be_a_fraction() {
+    assert_eq!(digits("--epsilon 8/255").0.epsilon, 8.0 / 255.0);
+}
+
+#[test]
+fn layers_are_written_as_they_are_read() {
+    let layers: Architecture = EVERY_LAYER.parse().unwrap();
+    assert_eq!(layers.layers().len(), 13);
+    assert_eq!(layers.to_string().parse(), Ok(layers));
+}
+
+#[test]
+fn an_unwritable_out_is_found_before_training() -> Result<()> {
+    let folder = TempDir::new()?;
+    fs::write(folder.path().join("file"), "")?;
+    fs::create_dir(folder.path().join("training.svg"))?;
+    let mut cases = vec![(folder.path().join("file"), "cannot write to --out")];
+    cases.push((folder.path().into(), "training.svg in --out"));
+    if cfg!(target_os = "linux") {
+        // This folder exists, and not even root can make a file in it.
+        cases.push(("/proc".into(), "cannot write to --out /proc"));
+    }
+    for (out, expected) in cases {
+        let mut cli = cli("--epochs 1000000")?;
+        cli.out = Some(out);
+        assert_refused(run(&cli), expected);
+    }
+    Ok(())
+}
+
+/// What a batch of `count` copies of a 2×2 image in two channels becomes.
+fn augmented(arguments: &str, count: usize) -> Result<Vec<Vec<u8>>> {
+    let (augmentation, mut rng) =
+        (Augmentation::new(&digits(arguments).0), StdRng::seed_from_u64(0));
+    let chosen = (0..count).map(|place| augmentation.choose(place, count, &mut rng));
+    let views = augmentation.views([2, 2, 2], &Device::Cpu)?;
+    let sources = views.index_select(&Tensor::from_iter(chosen, &Device::Cpu)?, 0)?;
+    Ok(Tensor::arange(1u8, 9, &Device::Cpu)?.repeat((count, 1))?.gather(&sources, 1)?.to_vec2()?)
+}
+
+#[test]
+fn each_direction_gets_a_quarter_of_the_shifted_share() -> Result<()> {
+    let expected = [
+        [3, 4, 0, 0, 7, 8, 0, 0],
+        [0, 0, 1, 2, 0, 0, 5, 6],
+        [2, 0, 4, 0, 6, 0, 8, 0],
+        [0, 1, 0, 3, 0, 5, 0, 7],
+        [1, 2, 3, 4, 5, 6, 7, 8],
+    ];
+    assert_eq!(augmented("--shift 0.9", 5)?, expected);
+    Ok(())
+}
+
+#[test]
+fn flips_mirror_their_share_and_crops_reach_every_neighbour() -> Result<()> {
+    let flipped = augmented("--shift 0 --flip 0.25", 400)?;
+    let count = |image: [u8; 8]| flipped.iter().filter(|&found| *found == image).count();
+    let (mirrored, plain) = (count([2, 1, 4, 3, 6, 5, 8, 7]), count([1, 2, 3, 4, 5, 6, 7, 8]));
+    assert!((70..130).contains(&mirrored) && mirrored + plain == 400, "{mirrored}, {plain}");
+
+    let cropped: std::collections::HashSet<_> =
+        augmented("--shift 1 --crop 1", 400)?.into_iter().collect();
+    assert!(cropped.len() == 9 && cropped.contains(&vec![4, 0, 0, 0, 8, 0, 0, 0]), "{cropped:?}");
+    Ok(())
+}
