@@ -26,26 +26,21 @@ fn ends<'a, T>(p: &Margins, x: &'a [T], sample: usize) -> [&'a [T]; 2] {
     [row(p, x, sample), row(p, x, (p.ends - 1) * p.batch + sample)]
 }
 
-/// The largest `(rival − own)·x`, for finite ends.
-fn quick_sum<T: Element>([rival, own]: [&[T]; 2], [lower, upper]: [&[T]; 2]) -> T {
-    let term = |slope: T, lower: T, upper: T| slope * if slope < T::zero() { lower } else { upper };
+/// The largest `(rival − own)·x`, and the sum of its products' sizes.
+fn largest_sum<T: Element>([rival, own]: [&[T]; 2], [lower, upper]: [&[T]; 2]) -> (T, T) {
+    let (mut sums, mut sizes) = ([T::zero(); LANES], [T::zero(); LANES]);
+    let mut add = |lane: usize, slope: T, lower: T, upper: T| {
+        let product = largest_product(slope, lower, upper);
+        sums[lane] += product;
+        sizes[lane] += product.abs();
+    };
     let [rivals, owns, lowers, uppers] =
         [rival, own, lower, upper].map(|v| v.as_chunks::<LANES>().0);
-    let mut sums = [T::zero(); LANES];
     for ((rival, own), (lower, upper)) in rivals.iter().zip(owns).zip(lowers.iter().zip(uppers)) {
-        for lane in 0..LANES {
-            sums[lane] += term(rival[lane] - own[lane], lower[lane], upper[lane]);
-        }
+        (0..LANES).for_each(|k| add(k, rival[k] - own[k], lower[k], upper[k]));
     }
-    let rest =
-        (rivals.len() * LANES..rival.len()).map(|f| term(rival[f] - own[f], lower[f], upper[f]));
-    sums.into_iter().chain(rest).fold(T::zero(), |total, sum| total + sum)
-}
-
-/// The same for any ends, and the sum of the products' sizes.
-fn careful_sum<T: Element>([rival, own]: [&[T]; 2], [lower, upper]: [&[T]; 2]) -> (T, T) {
-    let products = (0..rival.len()).map(|f| largest_product(rival[f] - own[f], lower[f], upper[f]));
-    products.fold((T::zero(), T::zero()), |(sum, size), term| (sum + term, size + term.abs()))
+    (rivals.len() * LANES..rival.len()).for_each(|f| add(0, rival[f] - own[f], lower[f], upper[f]));
+    [sums, sizes].map(|lanes| lanes.into_iter().fold(T::zero(), |total, lane| total + lane)).into()
 }
 
 pub(crate) fn forward<T: Element>(
@@ -59,13 +54,9 @@ pub(crate) fn forward<T: Element>(
     read([x, &head.weight], |[x, weight]: [&[T]; 2]| {
         for_each_row(margins, p.classes, p.classes * p.features, |sample, margins| {
             let (label, ends) = (labels[sample], ends(p, x, sample));
-            let quick = p.slack == 0.0 && ends.iter().all(|end| end.iter().all(|x| x.is_finite()));
             for (class, margin) in margins.iter_mut().enumerate().filter(|(k, _)| *k != label) {
                 let weights = [row(p, weight, class), row(p, weight, label)];
-                let (sum, size) = match quick {
-                    true => (quick_sum(weights, ends), T::zero()),
-                    false => careful_sum(weights, ends),
-                };
+                let (sum, size) = largest_sum(weights, ends);
                 let (rival, own) = (bias[class], bias[label]);
                 *margin = if sum.is_nan() || rival.is_nan() || own.is_nan() {
                     T::nan()

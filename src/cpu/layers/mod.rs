@@ -102,11 +102,8 @@ fn rounding_error<T: Element>(size: T, slack: f64) -> T {
 
 /// The largest `slope · x` for `x` from `lower` to `upper`. It is NaN if either end is.
 fn largest_product<T: Element>(slope: T, lower: T, upper: T) -> T {
-    if lower.is_nan() || upper.is_nan() {
-        T::nan()
-    } else if slope.is_zero() {
-        T::zero()
-    } else {
-        slope * if slope > T::zero() { upper } else { lower }
-    }
+    // Selections and no branches, so that a loop over this vectorises.
+    let product = slope * if slope > T::zero() { upper } else { lower };
+    let product = if slope.is_zero() { T::zero() } else { product };
+    if lower.is_nan() | upper.is_nan() { T::nan() } else { product }
 }

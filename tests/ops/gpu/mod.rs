@@ -11,6 +11,7 @@ mod hot_loops;
 mod kernels;
 #[path = "../../../benches/gpu/launch.rs"]
 mod launch;
+mod layers;
 mod loading;
 #[path = "../../../benches/common/shapes.rs"]
 mod shapes;
