@@ -2,6 +2,7 @@
 
 mod compile;
 mod settings;
+mod shared_definitions;
 mod signatures;
 mod sources;
 mod store;
@@ -32,12 +33,14 @@ pub fn build() {
 fn try_build() -> Result<()> {
     let out_dir = cargo_path("OUT_DIR")?;
     let table_path = out_dir.join("variants.rs");
+    let kernels = cargo_path("CARGO_MANIFEST_DIR")?.join("kernels");
+    shared_definitions::wrap(&kernels, &out_dir)?;
     println!("cargo::rerun-if-env-changed=DOCS_RS");
     if env::var_os("DOCS_RS").is_some() {
         return write(&table_path, "[]");
     }
     let settings = Settings::from_env()?;
-    let units = sources::units(&cargo_path("CARGO_MANIFEST_DIR")?.join("kernels"))?;
+    let units = sources::units(&kernels)?;
     let store = Store::open(out_dir.join(COMPILED_FOLDER))?;
     let compiled = compile::update(&settings, &units, &store)?;
     write(&table_path, table::render(&compiled, &store)?)

@@ -1,220 +1,402 @@
-// Backward for many rows and inputs: partial sums of the gradients of the inputs, of the weights,
-// or of both in one pass.
+// Backward for many rows or inputs: the gradients of the inputs and of the weights, in one pass.
 //
-// No gradient sums over inputs, so lanes run along them and never exchange anything. A thread
-// keeps some rows of one input in registers, with their gradients, and walks through the outputs.
-// The four warps take different rows, and add up their weight gradients in shared memory.
+// No gradient sums over inputs, so lanes run along them and never exchange anything. A thread keeps
+// some rows of one input in registers, with their gradients, and walks through the outputs. Threads
+// with the same input add up their weight gradients in shared memory.
+//
+// A term's flow, its part of the incoming gradient, is gain · 2^((term − shift) / t). A block takes
+// each chunk of outputs in the quickest of three ways that is right for it:
+//
+//   bounded   no output has a shift, so an exponential reads one float from shared memory, not two.
+//             The bias becomes a factor, applied once for all of a thread's rows.
+//   shifted   any ordinary operands
+//   scalar    infinite or huge operands, a term at a time
+#include "common/saved.cuh"
 #include "common/tiles.cuh"
 
-// How the blocks divide the work. Each takes `outputs` outputs and `row_tiles` tiles of rows.
-struct BackwardGrid {
-    u32 outputs, output_parts;
-    u32 row_tiles, row_blocks;
-    u32 blocks_per_part; // row blocks that add to one part of the weight gradients; atomically if > 1
-};
+#ifndef FORM
+#define FORM 0
+#endif
+#ifndef ORDER
+#define ORDER 0
+#endif
 
 namespace {
 
-constexpr int WARPS = TILE_THREADS / 32;
-constexpr int THREAD_ROWS = 16, ROWS = WARPS * THREAD_ROWS, INPUTS = 32;
-constexpr int DEPTH = 8; // outputs staged at a time
+// The bounded path's limits on |w·x / t|, on |bias / t| and on a gain. Within them a flow, which
+// lacks its factor until it has been summed, neither overflows nor loses a normal number's worth.
+constexpr float BOUNDED_PRODUCT = 80, BOUNDED_BIAS = 24, BOUNDED_GAIN = 0x1p24f, BOUNDED_X = 0x1p12f;
+constexpr float BOUNDED_WEIGHT = 0x1p100f;
+// A bias / t under this leaves its term a share under 2^−60.
+constexpr float MASKING = LEAST_UNSHIFTED - 60 - BOUNDED_PRODUCT;
 
-// A weight and its bias, or their gradients.
-using Parameters = Floats<2>;
+template <class Traits> struct Backward {
+    using T = typename Traits::Real;
+    static constexpr int ENDS = Traits::ENDS, ROWS = Traits::ROWS, COLUMNS = Traits::COLUMNS;
+    static constexpr int DEPTH = Traits::DEPTH, THREADS = Traits::THREADS, THREAD_ROWS = Traits::THREAD_ROWS;
+    static constexpr int ROW_GROUPS = Traits::ROW_GROUPS;
+    static_assert(THREADS % ROWS == 0 && DEPTH % ROW_GROUPS == 0, "threads divide the staging evenly");
 
-// One end of one input.
-struct Cell {
-    float x, gradient;
-};
+    // A cell is one end of one row of the thread's input. They are in the order [end][row].
+    static constexpr int CELLS = ENDS * THREAD_ROWS;
+    using Gains = Stager<ROWS, DEPTH, THREADS>;
+    static constexpr int STAGED_OUTPUTS = DEPTH / ROW_GROUPS;
 
-template <int ENDS, bool FOR_INPUTS, bool FOR_WEIGHTS> struct Backward {
-    // The padding keeps the stores, and loads from both bounds at once, free of bank conflicts.
-    struct alignas(16) Bound {
-        Gain<float> gains[DEPTH][ROWS + 2], skew[2];
-    };
     struct Shared {
-        Bound bounds[ENDS];
-        Parameters parameters[DEPTH + 1][INPUTS]; // the hot loop reads one output ahead
-        Parameters gradients[FOR_WEIGHTS ? DEPTH : 1][WARPS][INPUTS];
+        union {
+            struct {
+                RowValues<T, ENDS, ROWS, DEPTH> gains, shifts;
+                Two<T> parameters[DEPTH + 1][COLUMNS]; // the hot loop reads one step ahead
+                Two<T> weight_gradients[DEPTH][THREADS];
+            } chunk;
+            T cells[ENDS][COLUMNS][ROWS + 1];
+        };
+        Pixel pixels[ROWS + COLUMNS]; // of each row, then of each input
+        alignas(16) u32 entries[ROWS];
+        T x_peaks[ROW_GROUPS][COLUMNS];
     };
 
-    const Problem<float>& p;
+    // A thread's part of a chunk, on its way from global to shared memory.
+    struct Fetched {
+        Raw<T> incoming[Gains::COUNT][ENDS], weight[STAGED_OUTPUTS], bias[STAGED_OUTPUTS];
+        Vector<T, ENDS> saved[Gains::COUNT];
+    };
+
+    const Problem& p;
+    const BackwardGrid& grid;
+    const BackwardSources& from;
     Shared& shared;
-    Tile tile;
-    Cell cells[THREAD_ROWS][ENDS];
+    TileIndex tile;
+    u32 last_output, first_row;
+    T x[CELLS], x_gradients[CELLS];
 
-    static INLINE u32 lane() { return threadIdx.x % 32; }
-    static INLINE u32 warp() { return threadIdx.x / 32; }
-    INLINE u32 input() const { return tile.column * INPUTS + lane(); }
+    static INLINE u32 own_column() { return threadIdx.x % COLUMNS; }
+    static INLINE u32 own_first_row() { return threadIdx.x / COLUMNS * THREAD_ROWS; }
+    static INLINE u32 staged_step(int k) { return k * ROW_GROUPS + threadIdx.x / COLUMNS; }
+    INLINE Gains gains() const { return Gains::along(p.positions.value > 1); }
 
-    // Rows and inputs past the edge repeat the last one. The rows get no gain.
-    INLINE Site site_of_cell(u32 first_row, int r) const {
-        u32 row = min(first_row + warp() * THREAD_ROWS + r, p.rows - 1);
-        return p.site_in_row(row, tile.group * p.inputs + min(input(), p.inputs - 1));
+    // Rows, inputs and outputs past the edge repeat the last one. The rows get no gain, and none of
+    // them is written.
+    INLINE u32 own_input() const {
+        return grid.first_input + min(tile.column * COLUMNS + own_column(), grid.columns - 1) * grid.input_step;
+    }
+    INLINE u32 channel_out(u32 output) const { return tile.group * p.outputs + min(output, last_output - 1); }
+
+    // Cells pass through shared memory, so that lanes can go along the contiguous axis of x: a
+    // thread keeps to one row or to one input, and steps along the other. Calls
+    // `visit(n, pixel, exists, index in shared.cells[end])` for the thread's n-th pixel.
+    template <class Visit> INLINE void for_each_pixel(bool along_rows, Visit visit) const {
+        u32 thread = fresh_thread_index();
+        u32 row = along_rows ? thread % ROWS : thread / COLUMNS;
+        u32 column = along_rows ? thread / ROWS : thread % COLUMNS;
+        u32 rows_left = p.rows - first_row, columns_left = grid.columns - tile.column * COLUMNS;
+        bool kept_exists = along_rows ? row < rows_left : column < columns_left;
+        int steps_left = !kept_exists ? 0 : along_rows ? columns_left - column : rows_left - row;
+        int step = along_rows ? THREADS / ROWS : ROW_GROUPS, cell_step = along_rows ? step * (ROWS + 1) : step;
+        Pixel kept = shared.pixels[along_rows ? row : ROWS + column];
+        const Pixel* stepped = shared.pixels + (along_rows ? ROWS + column : row);
+#pragma unroll
+        for (int n = 0; n < THREAD_ROWS; ++n)
+            visit(n, kept + stepped[n * step], n * step < steps_left, column * (ROWS + 1) + row + n * cell_step);
     }
 
-    INLINE void load_cells(u32 first_row, DType dtype) {
-#pragma unroll
-        for (int r = 0; r < THREAD_ROWS; ++r) {
-            Site site = site_of_cell(first_row, r);
-#pragma unroll
-            for (int end = 0; end < ENDS; ++end) {
-                const Input& x = end == 0 ? p.lower : p.upper;
-                cells[r][end] = {load<float>(x.data, offset_of(x, site), dtype), 0};
-            }
-        }
-    }
+    INLINE T& own_cell(int k) const { return shared.cells[k / THREAD_ROWS][own_column()][own_first_row() + k % THREAD_ROWS]; }
 
-    INLINE void write_cells(u32 first_row, const Parts<float>& parts) const {
-        // Hidden from the optimiser, which would otherwise hold every cell's address in registers
-        // from when it was loaded.
-        asm volatile("" : "+r"(first_row));
-        u64 part = u64(tile.part) * (p.rows * p.channels_in());
-#pragma unroll
-        for (int r = 0; r < THREAD_ROWS; ++r) {
-            if (first_row + warp() * THREAD_ROWS + r >= p.rows || input() >= p.inputs) break;
-            u64 index = part + p.index_of(site_of_cell(first_row, r), p.channels_in());
-#pragma unroll
-            for (int end = 0; end < ENDS; ++end) parts.of[end][index] = cells[r][end].gradient;
-        }
-    }
-
-    // A thread stages a run of neighbouring outputs of one row.
-    static constexpr int GAIN_RUN = DEPTH * ROWS / TILE_THREADS, GAIN_LANES = DEPTH / GAIN_RUN;
-
-    INLINE void stage_gains(const Gain<float>* gains, u32 row_entry, bool real_row, u32 first,
-                            u32 last) {
-#pragma unroll
-        for (int k = 0; k < GAIN_RUN; ++k) {
-            u32 slot = threadIdx.x % GAIN_LANES * GAIN_RUN + k, row = threadIdx.x / GAIN_LANES;
-            u32 entry = row_entry + min(first + slot, last - 1) * p.positions;
-            Floats<2 * ENDS> both = reinterpret_cast<const Floats<2 * ENDS>*>(gains)[entry];
+    template <bool HALF> INLINE void stage_cells() {
+        Raw<T> loaded[THREAD_ROWS][ENDS] = {};
+        for_each_pixel(p.channel_stride > 1, [&](int n, Pixel at, bool, u32) {
 #pragma unroll
             for (int end = 0; end < ENDS; ++end)
-                shared.bounds[end].gains[slot][row] = {both.of[2 * end],
-                                                       real_row ? both.of[2 * end + 1] : 0};
-        }
-    }
-
-    INLINE void stage_parameters(u32 first, u32 last, DType dtype) {
+                if (is_inside(p, at.y, at.x)) loaded[n][end] = Raw<T>::template load<HALF>(end == 0 ? p.lower : p.upper, at.offset);
+        });
+        for_each_pixel(p.channel_stride > 1, [&](int n, Pixel, bool, u32 cell) {
 #pragma unroll
-        for (int k = 0; k < DEPTH / WARPS; ++k) {
-            u32 slot = k * WARPS + warp(), i = min(input(), p.inputs - 1);
-            u32 output = tile.group * p.outputs + min(first + slot, last - 1);
-            float weight = load<float>(p.weight.data, offset_of(p.weight, output, i), dtype);
-            float bias = load<float>(p.bias.data, offset_of(p.bias, output, i), dtype);
-            shared.parameters[slot][lane()] = {{weight, bias}};
-        }
-    }
-
-    // The body of the hot loop: one output against all of the thread's cells.
-    INLINE void add_output(u32 slot, float weight, float bias) {
-        // −0 is the identity of addition, so the compiler may drop the first add.
-        float of_weight = -0.0f, of_bias = -0.0f;
-#pragma unroll
-        for (int end = 0; end < ENDS; ++end) {
-            const Bound& bound = shared.bounds[end ^ flips<ENDS>(weight)];
-            auto gains = reinterpret_cast<const Floats<2 * THREAD_ROWS>*>(bound.gains[slot])[warp()];
-#pragma unroll
-            for (int r = 0; r < THREAD_ROWS; ++r) {
-                Cell& cell = cells[r][end];
-                float term = fmaf(weight, cell.x, bias);
-                float power = power_of_two(fmaf(term, p.inverse_temperature, -gains.of[2 * r]));
-                float flow = gains.of[2 * r + 1] * power;
-                cell.gradient = fmaf(weight, flow, cell.gradient);
-                of_weight = fmaf(cell.x, flow, of_weight);
-                of_bias += flow;
+            for (int end = 0; end < ENDS; ++end) {
+                if (HALF) loaded[n][end].widen_half(p.dtype);
+                (&shared.cells[end][0][0])[cell] = loaded[n][end].bits;
             }
-        }
-        if (FOR_WEIGHTS) shared.gradients[slot][warp()][lane()] = {{of_weight, of_bias}};
+        });
     }
 
-    // Unrolled where there are registers to spare.
-#if __CUDA_ARCH__ >= 860
-    static constexpr int UNROLL = ENDS == 2 && !FOR_WEIGHTS ? 2 : 1;
-#else
-    static constexpr int UNROLL = 1;
-#endif
+    INLINE void locate_rows() {
+        if (threadIdx.x < ROWS) {
+            u32 row = min(first_row + threadIdx.x, p.rows - 1);
+            shared.pixels[threadIdx.x] = pixel_of_row(p, row);
+            shared.entries[threadIdx.x] = entry_of_row(p, row);
+        }
+        __syncthreads();
+    }
 
-    INLINE void add_outputs(u32 count) {
-        Parameters next = shared.parameters[0][lane()];
-#pragma unroll UNROLL
-        for (u32 slot = 0; slot < count; ++slot) {
-            Parameters now = next;
-            next = shared.parameters[slot + 1][lane()];
-            add_output(slot, now.of[0], now.of[1]);
+    // Returns the largest |x| of the thread's input that is a number.
+    INLINE T load_cells() {
+        if (is_half<T>(p.dtype)) stage_cells<true>();
+        else stage_cells<false>();
+        __syncthreads();
+        T peak = 0;
+#pragma unroll
+        for (int k = 0; k < CELLS; ++k) x[k] = own_cell(k), x_gradients[k] = 0, peak = fmax(peak, fabs(x[k]));
+        shared.x_peaks[threadIdx.x / COLUMNS][own_column()] = peak;
+        __syncthreads();
+#pragma unroll
+        for (int group = 0; group < ROW_GROUPS; ++group) peak = fmax(peak, shared.x_peaks[group][own_column()]);
+        if (threadIdx.x < COLUMNS) shared.chunk.parameters[DEPTH][threadIdx.x] = {};
+        return peak;
+    }
+
+    // The first element of this block's part of a gradient.
+    static INLINE u64 part_start(const GradientTargets& to, u32 split) {
+        return u64(split / max(to.splits_per_part, 1u)) * to.entries;
+    }
+
+    INLINE void write_cells(const GradientTargets& to) {
+        __syncthreads();
+#pragma unroll
+        for (int k = 0; k < CELLS; ++k) own_cell(k) = x_gradients[k];
+        __syncthreads();
+        u64 start = part_start(to, tile.split);
+        auto write_with = [&](auto write) {
+            for_each_pixel(p.window.height * p.window.width > 1, [&](int, Pixel at, bool exists, u32 cell) {
+#pragma unroll
+                for (int end = 0; end < ENDS; ++end) {
+                    T gradient = (&shared.cells[end][0][0])[cell];
+                    if (exists && is_inside(p, at.y, at.x)) write(static_cast<T*>(to.of[end]) + start + at.contiguous_offset, gradient);
+                }
+            });
+        };
+        if (to.splits_per_part > 0) write_with([](T* total, T gradient) { atomicAdd(total, gradient); });
+        else write_with([](T* total, T gradient) { *total = gradient; });
+    }
+
+    // Calls `visit(n, entry)` for each of the thread's staged gains.
+    template <class Visit> INLINE void for_each_gain(u32 first, Visit visit) const {
+        u32 channel_start = channel_out(first + gains().step) * p.positions.value;
+#pragma unroll
+        for (int run = 0; run < Gains::RUNS; ++run) {
+            auto entries = Vector<u32, Gains::RUN>::at(shared.entries + gains().first_row(run));
+#pragma unroll
+            for (int r = 0; r < Gains::RUN; ++r) visit(run * Gains::RUN + r, entries.of[r] + channel_start);
         }
     }
 
-    template <bool ATOMIC>
-    INLINE void add_weight_gradients(u32 first, u32 last, const Parts<float>& parts, u32 part) {
+    template <bool HALF> INLINE void fetch_as(u32 first, Fetched& next) const {
+        for_each_gain(first, [&](int n, u32 entry) {
+            next.saved[n] = static_cast<const Vector<T, ENDS>*>(from.saved)[entry];
 #pragma unroll
-        for (int k = 0; k < DEPTH / WARPS; ++k) {
-            u32 slot = k * WARPS + warp();
-            if (first + slot >= last || input() >= p.inputs) break;
-            Parameters total = shared.gradients[slot][0][lane()];
+            for (int end = 0; end < ENDS; ++end)
+                next.incoming[n][end] = Raw<T>::template load<HALF>(from.incoming, end * output_entries(p) + entry);
+        });
 #pragma unroll
-            for (int w = 1; w < WARPS; ++w) {
-                Parameters next = shared.gradients[slot][w][lane()];
+        for (int k = 0; k < STAGED_OUTPUTS; ++k) {
+            u32 index = channel_out(first + staged_step(k)) * p.inputs + own_input();
+            next.weight[k] = Raw<T>::template load<HALF>(p.weight, index);
+            next.bias[k] = Raw<T>::template load<HALF>(p.bias, index);
+        }
+    }
+
+    INLINE void fetch(u32 first, Fetched& next) const {
+        if (is_half<T>(p.dtype)) fetch_as<true>(first, next);
+        else fetch_as<false>(first, next);
+    }
+
+    INLINE void widen(Fetched& chunk) const {
+        if (!is_half<T>(p.dtype)) return;
+#pragma unroll
+        for (int n = 0; n < Gains::COUNT * ENDS; ++n) chunk.incoming[n / ENDS][n % ENDS].widen_half(p.dtype);
+#pragma unroll
+        for (int k = 0; k < STAGED_OUTPUTS; ++k) chunk.weight[k].widen_half(p.dtype), chunk.bias[k].widen_half(p.dtype);
+    }
+
+    // Stores one value for each of the thread's staged gains.
+    INLINE void stage_rows(RowValues<T, ENDS, ROWS, DEPTH>& to, const T (&values)[Gains::COUNT][ENDS], bool zero_beyond) {
+#pragma unroll
+        for (int k = 0; k < ENDS * Gains::RUNS; ++k) {
+            int end = k % ENDS, run = k / ENDS;
+            u32 row = gains().first_row(run);
+            Vector<T, Gains::RUN> line;
+#pragma unroll
+            for (int r = 0; r < Gains::RUN; ++r)
+                line.of[r] = zero_beyond && first_row + row + r >= p.rows ? 0 : values[run * Gains::RUN + r][end];
+            line.at(to.line(gains().step, end) + row) = line;
+        }
+    }
+
+    // Stages (w, 2^(bias / t)), and the gains as if no output had a shift. Returns whether the chunk is bounded.
+    INLINE bool stage_bounded(const Fetched& chunk, T x_peak) {
+        T inverse = inverse_temperature<T>(p), values[Gains::COUNT][ENDS];
+        bool bounded = x_peak <= BOUNDED_X;
+#pragma unroll
+        for (int k = 0; k < Gains::COUNT * ENDS; ++k) {
+            T incoming = chunk.incoming[k / ENDS][k % ENDS].bits, weight = chunk.saved[k / ENDS].of[k % ENDS];
+            T gain = values[k / ENDS][k % ENDS] = incoming * weight;
+            bounded &= weight > 0 & fabs(gain) <= BOUNDED_GAIN & (fabs(gain) >= Limits<T>::MIN_NORMAL | incoming == 0);
+        }
+#pragma unroll
+        for (int k = 0; k < STAGED_OUTPUTS; ++k) {
+            T weight = chunk.weight[k].bits, bias = chunk.bias[k].bits * inverse;
+            bounded &= fabs(weight) <= BOUNDED_WEIGHT & fabs(weight * inverse) * x_peak <= BOUNDED_PRODUCT;
+            bounded &= fabs(bias) <= BOUNDED_BIAS | bias < MASKING;
+            shared.chunk.parameters[staged_step(k)][own_column()] = {{weight, power_of_two(bias)}};
+        }
+        stage_rows(shared.chunk.gains, values, true);
+        return __syncthreads_and(bounded);
+    }
+
+    // Stages (w, bias), gains and shifts, and returns whether the chunk is ordinary.
+    INLINE bool stage_shifted(u32 first, const Fetched& chunk, T x_peak) {
+        T limit = ordinary_limit<T>(p), values[Gains::COUNT][ENDS], shifts[Gains::COUNT][ENDS];
+        bool ordinary = x_peak <= limit;
+        for_each_gain(first, [&](int n, u32 entry) {
+#pragma unroll
+            for (int end = 0; end < ENDS; ++end) {
+                Normaliser<T> by = normaliser_of(p, from.saved, entry * ENDS + end, chunk.saved[n].of[end]);
+                // An unshifted bound gets a shift after all, lest its gain leave the floats' range.
+                if (sizeof(T) == 4 && chunk.saved[n].of[end] > 0) {
+                    by.shift = clamp_finite(-temperature<T>(p) * quick_logarithm(by.weight));
+                    by.weight *= power_of_two(by.shift * inverse_temperature<T>(p));
+                }
+                shifts[n][end] = by.shift;
+                values[n][end] = by.weight == 0 ? 0 : chunk.incoming[n][end].bits * by.weight;
+                ordinary &= !is_infinite(values[n][end]);
+            }
+        });
+        T overflowing_bias = is_soft_minimum(p) ? -infinity<T>() : infinity<T>();
+#pragma unroll
+        for (int k = 0; k < STAGED_OUTPUTS; ++k) {
+            // NaN may pass, since it has spread to the gains of every output that reads it.
+            ordinary &= !(fabs(chunk.weight[k].bits) > limit) & chunk.bias[k].bits != overflowing_bias;
+            shared.chunk.parameters[staged_step(k)][own_column()] = {{chunk.weight[k].bits, chunk.bias[k].bits}};
+        }
+        stage_rows(shared.chunk.gains, values, true);
+        stage_rows(shared.chunk.shifts, shifts, false);
+        return __syncthreads_and(ordinary);
+    }
+
+    // The bound that reads `end` of x. A weight of 0 counts as negative.
+    static INLINE u32 bound_reading(u32 end, T weight) { return end ^ (ENDS == 2 && !(weight > 0)); }
+
+    // The hot loops.
+    template <bool SHIFTED> INLINE void add_chunk(u32 count) {
+        T inverse = inverse_temperature<T>(p);
+        Two<T> next = shared.chunk.parameters[0][own_column()];
+#pragma unroll 1
+        for (u32 step = 0; step < count; ++step) {
+            T weight = next.of[0], bias = next.of[1], factor = SHIFTED ? 1 : next.of[1];
+            next = shared.chunk.parameters[step + 1][own_column()];
+            // −0 is the identity of addition, so the compiler may drop the first add.
+            constexpr int CHAINS = FORM >= 1 ? 2 : 1;
+            T of_weight[2] = {-0.0, -0.0}, of_bias[2] = {-0.0, -0.0};
+#pragma unroll
+            for (int n = 0; n < CELLS; n += 4) {
+                const int k = ORDER & 1 ? n / 4 % ENDS * THREAD_ROWS + n / 4 / ENDS * 4 : n;
+                u32 bound = bound_reading(k / THREAD_ROWS, weight), row = own_first_row() + k % THREAD_ROWS;
+                Vector<T, 4> gain = gain.at(shared.chunk.gains.line(step, bound) + row), shift;
+                if (SHIFTED) shift = shift.at(shared.chunk.shifts.line(step, bound) + row);
+#pragma unroll
+                for (int r = 0; r < 4; ++r) {
+                    T cell = x[k + r];
+                    T exponent = SHIFTED ? (fma(weight, cell, bias) - shift.of[r]) * inverse : weight * inverse * cell;
+                    T flow = gain.of[r] * power_of_number(exponent);
+                    x_gradients[k + r] = fma(weight * factor, flow, x_gradients[k + r]);
+                    const int chain = FORM == 2 ? k / THREAD_ROWS : r % CHAINS;
+                    of_weight[chain] = fma(cell, flow, of_weight[chain]);
+                    of_bias[FORM == 3 ? 0 : chain] += flow;
+                }
+            }
+            shared.chunk.weight_gradients[step][threadIdx.x] = {{(of_weight[0] + of_weight[1]) * factor, (of_bias[0] + of_bias[1]) * factor}};
+        }
+    }
+
+    INLINE void add_scalar_chunk(u32 count) {
+#pragma unroll 1
+        for (u32 k = 0; k < CELLS; ++k) {
+#pragma unroll 1
+            for (u32 step = 0; step < count; ++step) {
+                Two<T> parameters = shared.chunk.parameters[step][own_column()];
+                u32 bound = bound_reading(k / THREAD_ROWS, parameters.of[0]), row = own_first_row() + k % THREAD_ROWS;
+                T term = term_of(p, parameters.of[0], x[0], parameters.of[1], bound == 0);
+                T exponent = exponent_of(term, shared.chunk.shifts.line(step, bound)[row], inverse_temperature<T>(p));
+                T flow = product(shared.chunk.gains.line(step, bound)[row], power_of_two(exponent));
+                x_gradients[0] += product(flow, parameters.of[0]);
+                Two<T>& sums = shared.chunk.weight_gradients[step][threadIdx.x];
+                Two<T> before = {};
+                if (k > 0) before = sums;
+                sums = {{before.of[0] + product(flow, x[0]), before.of[1] + flow}};
+            }
+            rotate(x), rotate(x_gradients);
+        }
+    }
+
+    // Only the thread that stored a gradient adds to it later, so those additions keep their order.
+    template <bool ADDS> INLINE void write_weight_gradients(const GradientTargets& to, u32 first) const {
+        if (tile.column * COLUMNS + own_column() >= grid.columns) return;
+        u64 start = part_start(to, tile.row) + ((tile.group * p.outputs + first + staged_step(0)) * p.inputs + own_input());
+        T *of_weight = static_cast<T*>(to.of[0]) + start, *of_bias = static_cast<T*>(to.of[1]) + start;
+#pragma unroll
+        for (int k = 0; k < STAGED_OUTPUTS; ++k) {
+            u32 step = staged_step(k);
+            if (first + step >= last_output) break;
+            Two<T> total = shared.chunk.weight_gradients[step][own_column()];
+#pragma unroll
+            for (int group = 1; group < ROW_GROUPS; ++group) {
+                Two<T> next = shared.chunk.weight_gradients[step][group * COLUMNS + own_column()];
                 total = {{total.of[0] + next.of[0], total.of[1] + next.of[1]}};
             }
-            u32 output = tile.group * p.outputs + first + slot;
-            u64 index = (u64(part) * p.channels_out() + output) * p.inputs + input();
-#pragma unroll
-            for (int n = 0; n < 2; ++n) {
-                if (ATOMIC) atomicAdd(parts.of[n] + index, total.of[n]);
-                else parts.of[n][index] += total.of[n];
-            }
+            u32 offset = k * ROW_GROUPS * p.inputs;
+            if (ADDS) atomicAdd(of_weight + offset, total.of[0]), atomicAdd(of_bias + offset, total.of[1]);
+            else of_weight[offset] = total.of[0], of_bias[offset] = total.of[1];
         }
     }
 
-    // `gains` is [output entries, ends], with shifts in units of term / t. `weights` must start as
-    // zeros.
-    static INLINE void run(const Problem<float>& p, const BackwardGrid& grid, const Gain<float>* gains,
-                           const Parts<float>& inputs, const Parts<float>& weights) {
-        __shared__ Shared shared;
-        Tile tile = tile_of_block(grid.row_blocks, tiles_over(p.inputs, INPUTS), grid.output_parts);
-        Backward block = {p, shared, tile};
-        u32 part = tile.row / grid.blocks_per_part;
-        u32 begin = tile.part * grid.outputs, last = min(begin + grid.outputs, p.outputs);
-        u32 block_rows = grid.row_tiles * ROWS, last_row = min((tile.row + 1) * block_rows, p.rows);
-        // The last output's look ahead is dropped, but should not read unwritten memory.
-        if (warp() == 0) shared.parameters[DEPTH][lane()] = {};
+    INLINE void add_row_tile(const GradientTargets& weights, bool adds) {
+        u32 first = tile.split * grid.outputs_per_split;
+        locate_rows();
+        Fetched chunk;
+        fetch(first, chunk);
+        T x_peak = load_cells();
+        for (; first < last_output; first += DEPTH) {
+            widen(chunk);
+            bool bounded = false;
+            if constexpr (sizeof(T) == 4) bounded = stage_bounded(chunk, x_peak);
+            bool ordinary = bounded || stage_shifted(first, chunk, x_peak);
+            if (first + DEPTH < last_output) fetch(first + DEPTH, chunk);
+            u32 count = min(last_output - first, DEPTH);
+            if (bounded) add_chunk<false>(count);
+            else if (ordinary) add_chunk<true>(count);
+            else add_scalar_chunk(count);
+            __syncthreads();
+            if (!weights.of[0]) continue;
+            if (adds) write_weight_gradients<true>(weights, first);
+            else write_weight_gradients<false>(weights, first);
+        }
+    }
 
-        for (u32 first_row = tile.row * block_rows; first_row < last_row; first_row += ROWS) {
-            with_dtype<float>(p.dtype, [&](DType dtype) { block.load_cells(first_row, dtype); });
-            u32 row = first_row + threadIdx.x / GAIN_LANES;
-            Site site = p.site_in_row(min(row, p.rows - 1), tile.group * p.outputs);
-            u32 row_entry = p.index_of(site, p.channels_out());
-
-            for (u32 first = begin; first < last; first += DEPTH) {
-                block.stage_gains(gains, row_entry, row < p.rows, first, last);
-                with_dtype<float>(p.dtype, [&](DType dtype) { block.stage_parameters(first, last, dtype); });
-                __syncthreads();
-                block.add_outputs(min(last - first, DEPTH));
-                __syncthreads();
-                if (!FOR_WEIGHTS) continue;
-                if (grid.blocks_per_part > 1) block.add_weight_gradients<true>(first, last, weights, part);
-                else block.add_weight_gradients<false>(first, last, weights, part);
-            }
-            if (FOR_INPUTS) block.write_cells(first_row, inputs);
+    static INLINE void run(const Problem& p, const BackwardGrid& grid, const BackwardSources& from,
+                           const GradientTargets& inputs, const GradientTargets& weights) {
+        TileIndex tile = tile_of_block(grid.row_splits, tiles_over(grid.columns, COLUMNS), grid.output_splits);
+        u32 last_output = min((tile.split + 1) * grid.outputs_per_split, p.outputs);
+        u32 split_rows = grid.row_tiles_per_split * ROWS, begin = tile.row * split_rows;
+        Backward block = {p, grid, from, shared_memory<Shared, Traits::SHARED_BYTES>(), tile, last_output, begin};
+        if (threadIdx.x < COLUMNS) block.shared.pixels[ROWS + threadIdx.x] = pixel_of_input(p, tile.group, block.own_input());
+        for (; block.first_row < min(begin + split_rows, p.rows); block.first_row += ROWS) {
+            block.add_row_tile(weights, weights.splits_per_part > 0 || block.first_row > begin);
+            if (inputs.of[0]) block.write_cells(inputs);
+            __syncthreads();
         }
     }
 };
 
 } // namespace
 
-#define BACKWARD(name, ENDS, FOR_INPUTS, FOR_WEIGHTS)                                              \
-    TILE_KERNEL(ENDS == 2 ? 4 : 5)                                                                 \
-    name(Problem<float> p, BackwardGrid grid, const Gain<float>* gains, Parts<float> inputs,       \
-         Parts<float> weights) {                                                                   \
-        Backward<ENDS, FOR_INPUTS, FOR_WEIGHTS>::run(p, grid, gains, inputs, weights);             \
+#define BACKWARD(name, ...)                                                                        \
+    using name##_traits = TileTraits<__VA_ARGS__>;                                                 \
+    TILE_KERNEL(name##_traits)                                                                     \
+    name(Problem p, BackwardGrid grid, BackwardSources from, GradientTargets inputs, GradientTargets weights) { \
+        Backward<name##_traits>::run(p, grid, from, inputs, weights);                              \
     }                                                                                              \
-    EXPONENTIALS_PER_TERM(name, ENDS)
-
-BACKWARD(backward_tiles_bound_both, 2, true, true)
-BACKWARD(backward_tiles_bound_inputs, 2, true, false)
-BACKWARD(backward_tiles_bound_weights, 2, false, true)
-BACKWARD(backward_tiles_point_both, 1, true, true)
-BACKWARD(backward_tiles_point_inputs, 1, true, false)
-BACKWARD(backward_tiles_point_weights, 1, false, true)
+    OPCODES_PER_TERM(name, "MUFU.EX2", name##_traits::ENDS, name##_traits::SHARED_BYTES)
+#define FORWARD(...)
+#ifndef TABLE
+#include "table.def"
+#else
+#include TABLE
+#endif

@@ -6,7 +6,7 @@
 //
 //   baseline_forward    a thread for each of batch × outputs
 //   baseline_backward   a thread for each of batch × inputs; zero grad_weight and grad_bias first
-#include "common/problem.cuh"
+#include "common/hint.cuh"
 
 extern "C" __global__ void __launch_bounds__(256)
 baseline_forward(const float* lower, const float* upper, const float* weight, const float* bias,
@@ -48,5 +48,5 @@ baseline_backward(const float* lower, const float* upper, const float* weight, c
     grad_upper[index] = to_upper;
 }
 
-EXPONENTIALS_PER_TERM(baseline_forward, 2)
-EXPONENTIALS_PER_TERM(baseline_backward, 2)
+OPCODES_PER_TERM(baseline_forward, "MUFU.EX2", 2, 0)
+OPCODES_PER_TERM(baseline_backward, "MUFU.EX2", 2, 0)

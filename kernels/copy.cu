@@ -1,15 +1,8 @@
 // A contiguous copy of a tensor whose layout the other kernels cannot address. Unlike candle's, it
 // takes the layout by value, so nothing is uploaded.
-#include "common/numbers.cuh"
+#include "common/problem.cuh"
 
-// With under 2^31 elements, no tensor has more axes longer than 1.
-constexpr int MAX_RANK = 30;
-
-// Innermost axis first; unused axes have size 1.
-struct Layout {
-    u64 strides[MAX_RANK];
-    u32 sizes[MAX_RANK];
-};
+constexpr int MAX_RANK = sizeof(Layout::sizes) / sizeof(u32);
 
 template <class Element> INLINE void copy(const void* from, u64 offset, void* to, u32 index) {
     static_cast<Element*>(to)[index] = static_cast<const Element*>(from)[offset];

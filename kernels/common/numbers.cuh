@@ -6,16 +6,18 @@
 using u16 = unsigned short;
 using u32 = unsigned int;
 using u64 = unsigned long long;
+using f32 = float;
+using f64 = double;
 
 enum class DType : u32 { F32, F64, F16, BF16 };
 
 template <class T> struct Limits;
 template <> struct Limits<float> {
-    static constexpr float MAX = 3.402823466e38f;
+    static constexpr float MAX = 3.402823466e38f, MIN_NORMAL = 1.175494351e-38f;
     static constexpr float ROUNDOFF = 1.0f / (1 << 24);
 };
 template <> struct Limits<double> {
-    static constexpr double MAX = 1.7976931348623157e308;
+    static constexpr double MAX = 1.7976931348623157e308, MIN_NORMAL = 2.2250738585072014e-308;
     static constexpr double ROUNDOFF = 1.0 / (1ull << 53);
 };
 
@@ -24,6 +26,7 @@ template <class T> INLINE T not_a_number() { return __uint_as_float(0x7fc00000);
 template <class T> INLINE bool is_nan(T x) { return x != x; }
 template <class T> INLINE bool is_finite(T x) { return fabs(x) <= Limits<T>::MAX; }
 template <class T> INLINE bool is_infinite(T x) { return fabs(x) > Limits<T>::MAX; }
+template <class T> INLINE T clamp_finite(T x) { return fmin(fmax(x, -Limits<T>::MAX), Limits<T>::MAX); }
 template <class T> INLINE T max_or_nan(T a, T b) { return a > b || is_nan(a) ? a : b; }
 
 // One special-function instruction. exp2f wraps it in a guard for denormal results, which we do
@@ -33,9 +36,47 @@ INLINE float power_of_two(float x) {
     asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
     return y;
 }
-INLINE double power_of_two(double x) { return exp2(x); }
+
+// Shorter than exp2, with no branch, and good to 1e-15 of the result. It too flushes denormal
+// results, but it does not keep NaN.
+INLINE double power_of_number(double x) {
+    // Clamping the upper word to [−1023, 1024] takes nothing from the double-precision pipe.
+    int upper = min(int(min(u32(__double2hiint(x)), 0xc08ff800u)), 0x40900000);
+    x = __hiloint2double(upper, __double2loint(x));
+    constexpr double ROUND_TO_EXPONENT = 6755399441055744.0 + 1023; // 1.5 · 2^52, and the bias
+    double rounded = x + ROUND_TO_EXPONENT, fraction = x - (rounded - ROUND_TO_EXPONENT);
+    double power = 7.070977866508138e-09;
+    power = fma(power, fraction, 1.0205905413765595e-07);
+    power = fma(power, fraction, 1.3215451633221434e-06);
+    power = fma(power, fraction, 1.5252672924850737e-05);
+    power = fma(power, fraction, 0.00015403530424776529);
+    power = fma(power, fraction, 0.0013333558200794592);
+    power = fma(power, fraction, 0.009618129107618665);
+    power = fma(power, fraction, 0.05550410866465167);
+    power = fma(power, fraction, 0.24022650695910075);
+    power = fma(power, fraction, 0.6931471805599462);
+    power = fma(power, fraction, 1.0);
+    return power * __hiloint2double(__double2loint(rounded) << 20, 0);
+}
+INLINE float power_of_number(float x) { return power_of_two(x); }
+INLINE double power_of_two(double x) { return is_nan(x) ? x : power_of_number(x); }
+
 INLINE float logarithm(float x) { return log2f(x); }
 INLINE double logarithm(double x) { return log2(x); }
+
+// One special-function instruction each, good to 2 ulp. The operand must not be denormal.
+INLINE float quick_logarithm(float x) {
+    float y;
+    asm("lg2.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+INLINE float reciprocal(float x) {
+    float y;
+    asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+    return y;
+}
+INLINE double quick_logarithm(double x) { return log2(x); }
+INLINE double reciprocal(double x) { return 1 / x; }
 
 // Kahan's sum, whose error does not grow with the number of addends.
 template <class T> struct Sum {

@@ -1,31 +1,25 @@
-// 2^z on the multiply-add pipes, to take work off the special-function unit.
+// 2^(w·x) on the multiply-add pipes, to take work off the special-function unit.
 #pragma once
 #include "numbers.cuh"
 
-// Adding this rounds a float in [−127, 128] to an integer n, and leaves n + 127 in its low bits.
-constexpr float ROUND_TO_EXPONENT = 12582912.0f + 127;
+// The polynomial's leading coefficient, which callers apply once to a whole sum.
+constexpr float POLYNOMIAL_SCALE = 0.01318262f;
+constexpr float POLYNOMIAL_RANGE = 120;
 
-// 2^n from n + ROUND_TO_EXPONENT: exact, but 0 for −127 and +∞ for 128.
-INLINE float power_from_rounded(float rounded) {
-    return __uint_as_float(__float_as_uint(rounded) << 23);
+// 2^(w·x) / POLYNOMIAL_SCALE in seven instructions, for |w·x| up to that range. Its relative error
+// is under 4.1e-6.
+//
+// With n = floor(w·x), it approximates 2^(g − 1) at g = w·x − n + 1. On [1, 2] the best quartic has
+// almost no cubic term, and a quartic with none takes three multiply-adds where Horner's takes four.
+INLINE float unscaled_polynomial_power(float w, float x) {
+    constexpr float ROUND_TO_INTEGER = 12582912.0f; // 1.5 · 2^23
+    float rounded = __fmaf_rd(w, x, ROUND_TO_INTEGER);
+    float g = fmaf(w, x, (ROUND_TO_INTEGER + 1) - rounded);
+    float square = fmaf(g, g, 6.1400366f), line = fmaf(g, 24.016666f, 0.86067414f);
+    float quartic = fmaf(square, square, line);
+    return __uint_as_float(__float_as_uint(quartic) + (__float_as_uint(rounded) << 23));
 }
 
-#if __CUDA_ARCH__ >= 800
-// sum + 2^z. Like the hardware's exponential, it keeps NaN, underflows to 0, overflows to +∞ and
-// is exact at integers. Its relative error is under 3e-6.
-INLINE float add_polynomial_power(float sum, float z) {
-    asm("max.NaN.f32 %0, %0, 0fC2FE0000;" : "+f"(z)); // −127
-    asm("min.NaN.f32 %0, %0, 0f43000000;" : "+f"(z)); // 128
-    float rounded = z + ROUND_TO_EXPONENT;
-    float fraction = z - (rounded - ROUND_TO_EXPONENT);
-    // Minimax for the relative error on [−½, ½], with the constant held at 1.
-    float power = 0.0095828753f;
-    power = fmaf(power, fraction, 0.055906482f);
-    power = fmaf(power, fraction, 0.240240991f);
-    power = fmaf(power, fraction, 0.693124175f);
-    power = fmaf(power, fraction, 1.0f);
-    return fmaf(power, power_from_rounded(rounded), sum);
+INLINE float polynomial_power_of_two(float z) {
+    return POLYNOMIAL_SCALE * unscaled_polynomial_power(1, z);
 }
-#else
-INLINE float add_polynomial_power(float sum, float z) { return sum + power_of_two(z); }
-#endif

@@ -1,98 +1,79 @@
-// The arguments that the kernels share. src/cuda/launch/arguments.rs mirrors these structs.
-//
-// A row is one (sample, position). Within a group, the op is shaped like a matrix product of
-// [rows, inputs] by [outputs, inputs].
+// The op's arguments, and where each row and input lies in them.
 #pragma once
+#include "hint.cuh"
 #include "numbers.cuh"
 
-// One end of the interval, as [samples, channels, positions]. Offsets fit 32 bits.
-struct Input {
-    const void* data;
-    u32 sample_stride, channel_stride, position_stride, unused;
+using Source = const void*;
+using Target = void*;
+
+#include "../arguments.def"
+
+constexpr u32 WHOLE_WARP = 0xffffffff;
+
+struct Quotient {
+    u32 whole, rest;
 };
 
-// The weight or the bias, as [channels out, inputs].
-struct Matrix {
-    const void* data;
-    u32 output_stride, input_stride;
-};
-
-// A channel of one row, of the input or of the output.
-struct Site {
-    u32 sample, channel, position;
-};
-
-template <class T> struct Problem {
-    Input lower, upper; // the same for the point op
-    Matrix weight, bias;
-    u32 rows, positions, groups, inputs, outputs; // inputs and outputs of one group
-    u32 ends;                                     // 1 for the point op, 2 for bounds
-    DType dtype;
-    u32 stable, outward, unused;
-    alignas(8) T temperature;
-    alignas(8) T inverse_temperature;
-
-    INLINE u32 channels_in() const { return groups * inputs; }
-    INLINE u32 channels_out() const { return groups * outputs; }
-    INLINE u32 outputs_per_end() const { return rows * channels_out(); }
-
-    INLINE Site site_in_row(u32 row, u32 channel) const {
-        return {row / positions, channel, row % positions};
-    }
-    // `site_at` and `index_of` convert to and from the index in a contiguous tensor.
-    INLINE Site site_at(u32 index, u32 channels) const {
-        return {index / positions / channels, index / positions % channels, index % positions};
-    }
-    INLINE u32 index_of(Site site, u32 channels) const {
-        return (site.sample * channels + site.channel) * positions + site.position;
-    }
-};
-
-INLINE u32 offset_of(const Input& x, Site site) {
-    return site.sample * x.sample_stride + site.channel * x.channel_stride +
-           site.position * x.position_stride;
+INLINE Quotient divide(u32 n, const Divisor& by) {
+    u32 whole = (__umulhi(n, by.multiplier) + n) >> by.shift;
+    return {whole, n - whole * by.value};
 }
 
-INLINE u32 offset_of(const Matrix& m, u32 output, u32 input) {
-    return output * m.output_stride + input * m.input_stride;
+template <class T> INLINE T temperature(const Problem& p) {
+    return sizeof(T) == 8 ? T(p.temperature) : T(p.temperature_f32);
+}
+template <class T> INLINE T inverse_temperature(const Problem& p) {
+    return sizeof(T) == 8 ? T(p.inverse_temperature) : T(p.inverse_temperature_f32);
+}
+INLINE bool is_soft_minimum(const Problem& p) { return __double2hiint(p.temperature) < 0; }
+
+// The elements of one bound of the output.
+INLINE u32 output_entries(const Problem& p) { return p.rows * p.groups * p.outputs; }
+
+// A row's or an input's part of an address in x. The sum of the two is the pixel that they read.
+// Sums wrap, so a coordinate in the padding before the image lies beyond its end.
+struct alignas(16) Pixel {
+    u32 offset;            // in x
+    u32 contiguous_offset; // in x's gradient
+    u32 y, x;
+
+    INLINE Pixel operator+(const Pixel& other) const {
+        return {offset + other.offset, contiguous_offset + other.contiguous_offset, y + other.y, x + other.x};
+    }
+};
+
+INLINE Pixel pixel_at(const Problem& p, u32 sample, u32 channel, u32 y, u32 x) {
+    u32 plane = sample * (p.groups * p.channels) + channel;
+    return {sample * p.sample_stride + channel * p.channel_stride + y * p.y_stride + x * p.x_stride,
+            (plane * p.window.height + y) * p.window.width + x, y, x};
 }
 
-// `entries` sums, each cut into `parts` runs of `length` addends. `team` lanes share a run.
-struct Split {
-    u32 entries, parts, length, team;
-};
+// The corner of a row's window.
+INLINE Pixel pixel_of_row(const Problem& p, u32 row) {
+    Quotient sample = divide(row, p.positions), at = divide(sample.rest, p.window.output_width);
+    u32 stride = p.window.stride.value, padding = p.window.padding;
+    return pixel_at(p, sample.whole, 0, at.whole * stride - padding, at.rest * stride - padding);
+}
 
-// One bound of one output: shift + t·log2(sum), where sum = Σ 2^((term − shift) / t). The two stay
-// apart because the output, once rounded, may have lost the sum.
-template <class T> struct alignas(2 * sizeof(T)) Shifted {
-    T shift, sum;
-};
+// An input's place in any window.
+INLINE Pixel pixel_of_input(const Problem& p, u32 group, u32 input) {
+    Quotient channel = divide(input, p.window.taps), tap = divide(channel.rest, p.window.kernel_width);
+    u32 dilation = p.window.dilation;
+    return pixel_at(p, 0, group * p.channels + channel.whole, tap.whole * dilation, tap.rest * dilation);
+}
 
-// What backward needs of one bound of one output: a term's part of the incoming gradient is
-// gain · 2^((term − shift) / t).
-template <class T> struct alignas(2 * sizeof(T)) Gain {
-    T shift, gain;
-};
+// Outside the image lies the padding, which reads as zero.
+INLINE bool is_inside(const Problem& p, u32 y, u32 x) {
+    return y < p.window.height && x < p.window.width;
+}
 
-// Two values that are computed together: both bounds of an output, the gradients of both ends of
-// an input, or those of a weight and its bias.
-template <class T> struct Pair {
+// The index of a row's first output channel. The next channel is `positions` further on.
+INLINE u32 entry_of_row(const Problem& p, u32 row) {
+    Quotient sample = divide(row, p.positions);
+    return sample.whole * (p.groups * p.outputs) * p.positions.value + sample.rest;
+}
+
+// A value for each end of an input, for each bound of an output, or for a weight and its bias.
+template <class T> struct alignas(2 * sizeof(T)) Two {
     T of[2];
 };
-
-// Partial sums of a pair of gradients, each as [parts, entries]. Null where it is not wanted.
-template <class T> using Parts = Pair<T*>;
-
-// Tells nvcc-compare how many terms a pass of a kernel's hot loop computes.
-#ifdef NVCC_COMPARE
-struct CompareHint {
-    char kernels[64], unit[16], opcode[16];
-    float per_unit;
-    unsigned threads, dynamic_shared;
-};
-#define EXPONENTIALS_PER_TERM(kernel, count)                                                       \
-    extern "C" __device__ const CompareHint nvcc_compare_##kernel = {                              \
-        "^" #kernel "$", "term", "MUFU.EX2", count, 0, 0};
-#else
-#define EXPONENTIALS_PER_TERM(kernel, count)
-#endif

@@ -1,34 +1,126 @@
-// What the tile kernels share.
-//
-// They compute in f32 and test for no special value. Whatever they cannot handle comes out as NaN
-// or infinity, and the finishing kernel recomputes those entries.
+// What the tile kernels share: a row of table.def as a type, and the staging of operands.
 #pragma once
 #include "problem.cuh"
 
-// At least `blocks` fit an SM, which limits each thread's registers. The launch plan counts on it.
-constexpr u32 TILE_THREADS = 128;
-#define TILE_KERNEL(blocks) extern "C" __global__ void __launch_bounds__(TILE_THREADS, blocks)
+__host__ __device__ constexpr int by_arch(int sm_75, int sm_80, int sm_86, int sm_90) {
+#if __CUDA_ARCH__ >= 900
+    return sm_90;
+#elif __CUDA_ARCH__ >= 860
+    return sm_86;
+#elif __CUDA_ARCH__ >= 800
+    return sm_80;
+#else
+    return sm_75;
+#endif
+}
 
-// N floats that move to and from shared memory in as few instructions as possible.
-template <int N> struct alignas(N % 4 == 0 ? 16 : 4 * N) Floats {
-    float of[N];
+template <class T, int ENDS_, int ROWS_, int COLUMNS_, int DEPTH_, int THREAD_ROWS_, int BLOCKS_, int KIB, int POLYNOMIALS_>
+struct TileTraits {
+    using Real = T;
+    static constexpr int ENDS = ENDS_, ROWS = ROWS_, COLUMNS = COLUMNS_, DEPTH = DEPTH_;
+    static constexpr int THREAD_ROWS = THREAD_ROWS_, BLOCKS = BLOCKS_, POLYNOMIALS = POLYNOMIALS_;
+    static constexpr int ROW_GROUPS = ROWS / THREAD_ROWS, THREADS = ROW_GROUPS * COLUMNS;
+    static constexpr int SHARED_BYTES = KIB * 1024;
+    static_assert(ROWS % THREAD_ROWS == 0 && THREAD_ROWS % 4 == 0 && THREADS % 32 == 0, "a tile is whole warps");
 };
 
-// Whether the lower bound reads the upper end, and the upper bound the lower. The kernels add this
-// to an address in shared memory, so that picking an end costs no instruction for each term.
-template <int ENDS> INLINE u32 flips(float weight) { return ENDS == 2 && !(weight > 0); }
+#define TILE_KERNEL(Traits) extern "C" __global__ void __launch_bounds__(Traits::THREADS, Traits::BLOCKS)
+
+extern __shared__ __align__(16) unsigned char dynamic_shared[];
+
+template <class Shared, int BYTES, int NEEDED = sizeof(Shared)> INLINE Shared& shared_memory() {
+#ifndef SWEEP
+    static_assert(NEEDED <= BYTES && NEEDED > BYTES - 1024, "table.def must give NEEDED, rounded up to KiB");
+#else
+    static_assert(NEEDED <= BYTES, "");
+#endif
+    return *reinterpret_cast<Shared*>(dynamic_shared);
+}
+
+// threadIdx.x, hidden from the optimiser. It would otherwise compute every address that depends on
+// it ahead of the loops, and run out of registers.
+INLINE u32 fresh_thread_index() {
+    u32 thread = threadIdx.x;
+    asm volatile("" : "+r"(thread));
+    return thread;
+}
+
+// N values that move to and from shared memory in as few instructions as possible.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+    T of[N];
+
+    static INLINE Vector& at(T* first) { return *reinterpret_cast<Vector*>(first); }
+};
+
+// A value for each end and row of the tile, at DEPTH steps of the hot loop.
+//
+// The sign of a lane's weight picks which end it reads, by address, so that the choice costs no
+// instruction for each term. The padding puts the two ends, and successive steps, in different banks.
+template <class T, int ENDS, int ROWS, int DEPTH> struct alignas(16) RowValues {
+    static constexpr int PAD = 16 / sizeof(T), END_STRIDE = ROWS + PAD;
+    static constexpr int STEP_STRIDE = ENDS * END_STRIDE + (ENDS == 2 ? PAD : 0);
+    T values[DEPTH * STEP_STRIDE];
+
+    INLINE T* line(u32 step, u32 end) { return values + step * STEP_STRIDE + end * END_STRIDE; }
+};
+
+// Which of those values a thread brings from global memory: one step, and some runs of rows.
+// Neighbouring lanes go along whichever axis is contiguous there.
+template <int ROWS, int DEPTH, int THREADS> struct Stager {
+    static constexpr int COUNT = ROWS * DEPTH / THREADS, RUN = COUNT < 4 ? COUNT : 4, RUNS = COUNT / RUN;
+    static constexpr int LANES = THREADS / DEPTH;
+    static_assert(COUNT >= 1 && COUNT % RUN == 0, "every thread stages whole runs");
+    u32 step, lane;
+
+    static INLINE Stager along(bool rows) {
+        u32 thread = fresh_thread_index();
+        return {rows ? thread / LANES : thread % DEPTH, rows ? thread % LANES : thread / DEPTH};
+    }
+    INLINE u32 first_row(int run) const { return (run * LANES + lane) * RUN; }
+};
+
+// A load is issued a whole chunk before its use, so it must not be converted until then. `Raw` is
+// the element's bits: f16 and bf16 differ only in `widened`.
+template <class T> struct Raw {
+    T bits;
+
+    template <bool HALF> static INLINE Raw load(Source data, u32 index) {
+        if (HALF) return {T(__uint_as_float(__ldg(static_cast<const u16*>(data) + index)))};
+        return {__ldg(static_cast<const T*>(data) + index)};
+    }
+    INLINE void widen_half(DType dtype) { bits = widen(__float_as_uint(bits), dtype); }
+};
+
+template <class T> INLINE bool is_half(DType dtype) { return sizeof(T) == 4 && dtype != DType::F32; }
+
+// With weights and inputs this small no term overflows, and the hot loops need no special cases.
+// At a huge temperature nothing is small enough, because the difference of two terms may overflow
+// while its exponential still counts.
+template <class T> INLINE T ordinary_limit(const Problem& p) {
+    constexpr T LIMIT = sizeof(T) == 4 ? 0x1p50 : 0x1p480;
+    return fabs(temperature<T>(p)) <= LIMIT * LIMIT ? LIMIT : T(-1);
+}
+
+// Moves every element one place down. A loop that works on element 0 and then does this visits them
+// all, with no unrolling and no indexed registers.
+template <class T, int N> INLINE void rotate(T (&values)[N]) {
+    T first = values[0];
+#pragma unroll
+    for (int k = 0; k + 1 < N; ++k) values[k] = values[k + 1];
+    values[N - 1] = first;
+}
 
 // Which tile a block works on. The grid is one-dimensional, as only x reaches past 65,535.
-struct Tile {
-    u32 group, part, row, column;
+struct TileIndex {
+    u32 group, split, row, column;
 };
 
 // The shorter axis runs fastest, so that the larger operand passes through L2 once.
-INLINE Tile tile_of_block(u32 rows, u32 columns, u32 parts) {
+INLINE TileIndex tile_of_block(u32 rows, u32 columns, u32 splits) {
     u32 within = blockIdx.x % (rows * columns), layer = blockIdx.x / (rows * columns);
     u32 shorter = min(rows, columns), fast = within % shorter, slow = within / shorter;
     bool by_row = rows <= columns;
-    return {layer / parts, layer % parts, by_row ? fast : slow, by_row ? slow : fast};
+    return {layer / splits, layer % splits, by_row ? fast : slow, by_row ? slow : fast};
 }
 
 INLINE u32 tiles_over(u32 extent, u32 tile) { return (extent + tile - 1) / tile; }

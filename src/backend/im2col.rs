@@ -120,10 +120,6 @@ impl<'a> Chunks<'a> {
     fn gather(&self, images: &Tensor) -> Result<Tensor> {
         match images.device() {
             Device::Cpu => cpu::patches::gather(images, &self.window),
-            #[cfg(feature = "cuda")]
-            Device::Cuda(_) => {
-                crate::cuda::patches::gather(images, &self.window, &self.problem.options)
-            }
             other => super::unsupported(other),
         }
     }
@@ -131,10 +127,6 @@ impl<'a> Chunks<'a> {
     fn sum_patches(&self, patches: &Tensor) -> Result<Tensor> {
         match patches.device() {
             Device::Cpu => cpu::patches::sum(patches, &self.window),
-            #[cfg(feature = "cuda")]
-            Device::Cuda(_) => {
-                crate::cuda::patches::sum(patches, &self.window, &self.problem.options)
-            }
             other => super::unsupported(other),
         }
     }

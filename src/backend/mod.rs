@@ -15,7 +15,7 @@ use crate::problem::{Forward, Gradients, Needs, Operands, Problem};
 /// With `keep`, also returns what [`backward`] needs.
 pub(crate) fn forward(problem: &Problem, operands: &Operands, keep: bool) -> Result<Forward> {
     let _range = nvtx::range(Phase::Forward, problem);
-    if let Some(window) = problem.window {
+    if let Some(window) = problem.window.filter(|_| operands.lower.device().is_cpu()) {
         return im2col::Chunks::new(problem, window, operands).forward(keep);
     }
     match operands.lower.device() {
@@ -35,7 +35,7 @@ pub(crate) fn backward(
     needs: Needs,
 ) -> Result<Gradients> {
     let _range = nvtx::range(Phase::Backward, problem);
-    if let Some(window) = problem.window {
+    if let Some(window) = problem.window.filter(|_| operands.lower.device().is_cpu()) {
         return im2col::Chunks::new(problem, window, operands).backward(saved, grad, needs);
     }
     match operands.lower.device() {

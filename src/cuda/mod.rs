@@ -17,5 +17,8 @@ mod variants;
 #[cfg(feature = "cuda")]
 pub use driver::{Code, LoadError, default_variant};
 #[cfg(feature = "cuda")]
-pub(crate) use launch::{backward, forward, patches};
+#[doc(hidden)]
+pub use launch::{TileKernel, tile_kernels};
+#[cfg(feature = "cuda")]
+pub(crate) use launch::{backward, forward};
 pub use variants::{Variant, variants};

@@ -160,7 +160,7 @@ fn assert_encloses_overflowing_terms(backend: &Backend) {
 
 #[test]
 fn bounds_hold_where_a_term_overflows_but_its_quotient_by_t_does_not() {
-    cpu_backends().iter().for_each(assert_encloses_overflowing_terms);
+    backends().iter().for_each(assert_encloses_overflowing_terms);
 }
 
 #[test]

@@ -1,14 +1,12 @@
-//! Backward, in three launches: each output's gain, partial sums of the gradients, and their totals.
+//! Backward: one launch, and a second to add up the parts of a gradient that the plan splits.
 
 use candle_core::{Result, Storage, Tensor};
 
-use super::arguments::{Pair, Side, computed_in};
-use super::kernels::{
-    BACKWARD_FINISH, BACKWARD_GAINS, BACKWARD_ROWS, BACKWARD_TILES, THREADS, grid,
-};
-use super::operands::with_problem;
-use super::plan::{self, BackwardPlan, Teams};
-use crate::cuda::driver::{Borrows, Contents, Stream};
+use super::arguments::{BackwardGrid, BackwardSources, GradientSums, GradientTargets, computed_in};
+use super::kernels::{BACKWARD_DIRECT, BACKWARD_MERGE, backward_tiles, grid};
+use super::operands::describe;
+use super::plan::{self, BackwardKernel, Device, LaneGroups, Parts};
+use crate::cuda::driver::{Address, Borrows, Contents, Stream};
 use crate::problem::{Gradients, Needs, Operands, Problem};
 
 pub(crate) fn backward(
@@ -21,58 +19,47 @@ pub(crate) fn backward(
     let stream = Stream::of(&operands.lower, problem.options.variant)?;
     let wanted = [problem.ends * usize::from(needs.input), 2 * usize::from(needs.weights)];
     let lens = [problem.input_len(), problem.weight_len()];
-    if lens.contains(&0) {
-        let [inputs, weights] = [0, 1].map(|side| {
-            pair(wanted[side], || {
-                stream.allocate(GRADIENT, problem.dtype, lens[side], Contents::Zeros)
+    if problem.output_len() == 0 || problem.inputs == 0 {
+        let [inputs, weights] = [0, 1].map(|k| {
+            buffers(wanted[k], || {
+                stream.allocate(GRADIENT, problem.dtype, lens[k], Contents::Zeros)
             })
         });
         return Ok(gradients(inputs?, weights?));
     }
 
     let real = computed_in(problem.dtype);
-    let BackwardPlan { tiles, sides } = plan::backward(problem, needs, stream.gpu().sm_count);
-    let weights_start = if tiles.is_some() { Contents::Zeros } else { Contents::Unwritten };
-    let mut inputs = Sums::new(&stream, problem, wanted[0], sides[0], Contents::Unwritten)?;
-    let mut weights = Sums::new(&stream, problem, wanted[1], sides[1], weights_start)?;
-    let gains = || stream.allocate("the gains", real, saved.elem_count(), Contents::Unwritten);
-    let (mut gains, mut tile_gains) = (gains()?, tiles.map(|_| gains()).transpose()?);
+    let plan = plan::backward(problem, needs, &Device::of(&stream, problem, false)?);
+    let mut inputs = Workspace::new(&stream, problem, wanted[0], lens[0], plan.inputs)?;
+    let mut weights = Workspace::new(&stream, problem, wanted[1], lens[1], plan.weights)?;
     {
-        let [saved, grad] = [saved, grad].map(Tensor::storage_and_layout);
         let borrows = stream.borrows();
-        let (saved, grad) = (borrows.read(&saved.0, saved.1)?, borrows.read(&grad.0, grad.1)?);
-        let (gains, tile_gains) =
-            (borrows.write(&mut gains)?, borrows.write_optional(&mut tile_gains)?);
+        let p = describe(&stream, &borrows, problem, operands)?;
+        let sources = BackwardSources {
+            saved: borrows.read_tensor(saved)?,
+            incoming: borrows.read_tensor(grad)?,
+        };
         let (x, w) = (inputs.lend(&borrows)?, weights.lend(&borrows)?);
-        let blocks = |x: Side, w: Side| grid(x.blocks as usize + w.blocks as usize);
+        let both = |x: GradientSums, w: GradientSums| grid((x.blocks + w.blocks) as usize);
 
         // SAFETY: the buffers have the sizes that the plan and `p` give the kernels.
-        with_problem(&stream, problem, operands, |p| unsafe {
-            let gain_blocks = problem.output_len().div_ceil(THREADS);
-            stream.launch(
-                &BACKWARD_GAINS.of(real),
-                grid(gain_blocks),
-                (p, saved, grad, gains, tile_gains),
-            )?;
-            match tiles {
-                Some((tiles, blocks)) => {
-                    let kernel = BACKWARD_TILES[problem.ends - 1][needs_index(needs)];
-                    let arguments = (p, tiles, tile_gains, x.summing.parts, w.summing.parts);
-                    stream.launch(&kernel, grid(blocks), arguments)?;
+        unsafe {
+            match plan.kernel {
+                BackwardKernel::Tiles { tile, grid, blocks } => {
+                    for first_input in 0..grid.input_step {
+                        let grid = BackwardGrid { first_input, ..grid };
+                        let arguments = (p, grid, sources, x.targets(), w.targets());
+                        stream.launch(&backward_tiles(tile), tile.grid(blocks), arguments)?;
+                    }
                 }
-                None => {
-                    let arguments = (p, gains, x.summing, w.summing);
-                    stream.launch(
-                        &BACKWARD_ROWS.of(real),
-                        blocks(x.summing, w.summing),
-                        arguments,
-                    )?;
+                BackwardKernel::Direct { inputs, weights } => {
+                    let (x, w) = (x.sums(inputs), w.sums(weights));
+                    stream.launch(&BACKWARD_DIRECT.of(real), both(x, w), (p, sources, x, w))?;
                 }
             }
-            let arguments =
-                (p, gains, x.merging, w.merging, tiles.is_some().into(), x.totals, w.totals);
-            stream.launch(&BACKWARD_FINISH.of(real), blocks(x.merging, w.merging), arguments)
-        })?;
+            let (x, w) = (x.merging(), w.merging());
+            stream.launch(&BACKWARD_MERGE.of(real), both(x, w), (p, x, w))?;
+        }
     }
     Ok(gradients(inputs.totals, weights.totals))
 }
@@ -82,7 +69,7 @@ const GRADIENT: &str = "a gradient";
 /// Up to two buffers, for the ends of `x` or for the weight and the bias.
 type Buffers = [Option<Storage>; 2];
 
-fn pair(count: usize, allocate: impl Fn() -> Result<Storage>) -> Result<Buffers> {
+fn buffers(count: usize, allocate: impl Fn() -> Result<Storage>) -> Result<Buffers> {
     Ok([(count > 0).then(&allocate).transpose()?, (count > 1).then(&allocate).transpose()?])
 }
 
@@ -90,66 +77,67 @@ fn gradients([lower, upper]: Buffers, [weight, bias]: Buffers) -> Gradients {
     Gradients { lower, upper, weight, bias }
 }
 
-fn needs_index(needs: Needs) -> usize {
-    match (needs.input, needs.weights) {
-        (true, true) => 0,
-        (true, false) => 1,
-        (false, _) => 2,
-    }
-}
-
-/// The memory of one side's gradients.
-struct Sums {
-    teams: Teams,
+/// The memory for the gradients of the inputs, or for those of the weights.
+struct Workspace {
+    len: usize,
+    layout: Parts,
     totals: Buffers,
-    /// Empty where a total can serve as its own only part.
+    /// Empty where the kernel writes the totals itself.
     parts: Buffers,
 }
 
-/// [`Sums`] as the kernels take it.
-#[derive(Default)]
-struct LentSums {
-    summing: Side,
-    merging: Side,
-    totals: Pair,
+/// A [`Workspace`] as addresses, which are null for a gradient that is not wanted.
+struct Lent {
+    len: usize,
+    layout: Parts,
+    totals: [Address; 2],
+    parts: [Address; 2],
 }
 
-impl Sums {
+impl Workspace {
     fn new(
         stream: &Stream,
         problem: &Problem,
         count: usize,
-        teams: Teams,
-        start: Contents,
+        len: usize,
+        layout: Parts,
     ) -> Result<Self> {
-        let (real, len) = (computed_in(problem.dtype), teams.split.entries as usize);
-        let in_place = teams.split.parts == 1 && real == problem.dtype;
-        let totals_start = if in_place { start } else { Contents::Unwritten };
-        let part =
-            || stream.allocate("partial sums", real, len * teams.split.parts as usize, start);
+        let start = if layout.splits_per_part > 0 { Contents::Zeros } else { Contents::Unwritten };
+        let totals_start = if layout.needs_merging { Contents::Unwritten } else { start };
+        let real = computed_in(problem.dtype);
+        let part = || stream.allocate("partial sums", real, len * layout.count, start);
         Ok(Self {
-            teams,
-            totals: pair(count, || stream.allocate(GRADIENT, problem.dtype, len, totals_start))?,
-            parts: pair(if in_place { 0 } else { count }, part)?,
+            len,
+            layout,
+            totals: buffers(count, || stream.allocate(GRADIENT, problem.dtype, len, totals_start))?,
+            parts: buffers(if layout.needs_merging { count } else { 0 }, part)?,
         })
     }
 
-    /// A side that is not needed gets no blocks.
-    fn lend<'a>(&'a mut self, borrows: &Borrows<'a>) -> Result<LentSums> {
-        if self.totals[0].is_none() {
-            return Ok(LentSums::default());
-        }
-        let lend = |[first, second]: &'a mut Buffers| -> Result<Pair> {
-            Ok(Pair { of: [borrows.write_optional(first)?, borrows.write_optional(second)?] })
+    fn lend<'a>(&'a mut self, borrows: &Borrows<'a>) -> Result<Lent> {
+        let lend = |[first, second]: &'a mut Buffers| -> Result<[Address; 2]> {
+            Ok([borrows.write_optional(first)?, borrows.write_optional(second)?])
         };
         let totals = lend(&mut self.totals)?;
-        let parts = if self.parts[0].is_some() { lend(&mut self.parts)? } else { totals };
-        let side =
-            |Teams { split, blocks }| Side { split, parts, blocks: blocks as u32, unused: 0 };
-        Ok(LentSums {
-            summing: side(self.teams),
-            merging: side(plan::merger(self.teams.split)),
-            totals,
-        })
+        let parts = if self.layout.needs_merging { lend(&mut self.parts)? } else { totals };
+        Ok(Lent { len: self.len, layout: self.layout, totals, parts })
+    }
+}
+
+impl Lent {
+    fn targets(&self) -> GradientTargets {
+        let splits_per_part = self.layout.splits_per_part as u32;
+        GradientTargets { of: self.parts, entries: self.len as u32, splits_per_part }
+    }
+
+    /// A gradient that is not wanted gets no blocks.
+    fn sums(&self, LaneGroups { split, blocks }: LaneGroups) -> GradientSums {
+        let blocks = if self.totals[0] == 0 { 0 } else { blocks as u64 };
+        GradientSums { split, parts: self.parts, totals: self.totals, blocks }
+    }
+
+    fn merging(&self) -> GradientSums {
+        let entries = if self.layout.needs_merging { self.len } else { 0 };
+        self.sums(LaneGroups::merging(entries, self.layout.count))
     }
 }

@@ -1,61 +1,99 @@
-//! Every kernel of every variant runs, from its cubin and from its PTX, and is right.
+//! Every kernel of every variant runs, on each of its paths, and is right.
 
 use std::collections::BTreeSet;
 
 use candle_core::DType;
-use candle_logsumexp_bound::cuda::variants;
+use candle_logsumexp_bound::cuda::{TileKernel, Variant, tile_kernels, variants};
 
 use super::*;
 
-/// Each is off the tiles' edges.
-fn recipes_for_every_kernel() -> Vec<Recipe> {
-    let square = Recipe { groups: 2, spatial: vec![3], ..Recipe::dense(11, 67, 9) };
-    let flat = Recipe::dense(15, 41, 130);
-    let subsets = [[true; 4], [true, true, false, false], [false, false, true, true]];
-    let tiled = [false, true].into_iter().flat_map(|point| {
-        let shapes = [(&square, DType::F32), (&flat, DType::F16), (&square, DType::BF16)];
-        shapes.into_iter().zip(subsets).map(move |((shape, dtype), tracked)| Recipe {
-            point,
-            dtype,
-            tracked,
-            ..shape.clone()
-        })
-    });
-    let rows = DTYPES.map(|dtype| Recipe {
-        dtype,
-        spatial: vec![2, 3],
-        layouts: [Layout::Narrowed; 4],
-        ..Recipe::dense(1, 5, 2)
-    });
-    tiled.chain(rows).collect()
+const UNITS: [&str; 5] =
+    ["forward_tiles", "backward_tiles", "forward_direct", "backward_direct", "copy"];
+const WINDOW: Window = Window { kernel: [3, 2], stride: 2, padding: 1, dilation: 1 };
+
+fn forcing(backend: &Backend, kernel: &'static str) -> Backend {
+    let name = format!("{}, {kernel}", backend.name);
+    Backend { name, options: backend.options.kernel(kernel), ..backend.clone() }
 }
 
-fn run_every_kernel(backend: &Backend) {
-    for recipe in recipes_for_every_kernel() {
-        assert_matches_reference(&recipe.case(), backend);
+/// A shape that passes the edge of one tile, and ends within a chunk.
+fn around(tile: &TileKernel) -> Recipe {
+    let (rows, columns) = (tile.rows + 3, tile.columns + 1);
+    let (inputs, outputs) = if tile.is_forward { (37, columns) } else { (columns, 19) };
+    Recipe { dtype: tile.real, point: tile.ends == 1, ..Recipe::dense(rows, inputs, outputs) }
+}
+
+/// A small convolution for the same kernel.
+fn windowed(recipe: &Recipe) -> Recipe {
+    let (spatial, window) = (vec![5, 4], Some(WINDOW));
+    Recipe { batch: 2, groups: 2, inputs: 3, outputs: 3, spatial, window, ..recipe.clone() }
+}
+
+/// One tile with a masked output, a NaN and an infinity in later chunks, so that its block takes
+/// every path in turn.
+fn on_every_path(recipe: &Recipe) -> Case {
+    let mut case = Recipe { batch: 3, inputs: 70, outputs: 35, ..recipe.clone() }.case();
+    case.bias[70 * 17..70 * 18].iter_mut().skip(16).for_each(|bias| *bias = -1000.0);
+    (case.weight[70 * 20 + 33], case.bias[70 * 34 + 50]) = (f64::NAN, INF);
+    case
+}
+
+fn run_every_kernel(backend: &Backend, variant: Variant) {
+    for tile in tile_kernels(variant.code_on(&backend.device).unwrap().arch) {
+        let case = on_every_path(&around(tile));
+        assert_matches_reference(&case, &forcing(backend, tile.name));
     }
-    for dtype in [DType::F32, DType::F64] {
-        crate::nn::conv::assert_matches_unfolding(&crate::nn::conv::GEOMETRIES[1], dtype, backend);
+    for dtype in [DType::F16, DType::F64] {
+        // Long enough to be split, and laid out so as to be copied.
+        let layouts = [Layout::Narrowed; 4];
+        let recipe = Recipe { dtype, layouts, ..Recipe::dense(1, 600, 2) };
+        let tall = Recipe { batch: 600, inputs: 2, ..recipe.clone() };
+        for recipe in [windowed(&recipe), recipe, tall] {
+            assert_matches_reference(&recipe.case(), &forcing(backend, "direct"));
+        }
     }
 }
 
 #[test]
-fn each_variant_is_right_from_its_cubin_and_from_its_ptx() {
-    let traced = Traced::new();
+fn every_kernel_of_each_variant_is_right_from_its_cubin_and_from_its_ptx() {
+    let traced = Traced::if_emulated();
     let device = traced.as_ref().map_or_else(|| Device::new_cuda(0).unwrap(), |t| t.device.clone());
     for variant in variants().iter().flat_map(|variant| [*variant, variant.via_ptx()]) {
         let Some(backend) = cuda_backend(&device, variant) else { continue };
-        run_every_kernel(&backend);
+        run_every_kernel(&backend, variant);
         let Some(traced) = &traced else { continue };
         let calls = traced.gpu.take_calls();
         let launched: BTreeSet<&str> = our_launches(&calls).map(|launch| &*launch.kernel).collect();
-        let units = variant.units().filter(|unit| *unit != "baseline");
-        let entries = units.flat_map(|unit| variant.ptx(unit).unwrap().split(".entry ").skip(1));
-        assert_eq!(
-            launched,
-            entries.map(|entry| entry.split('(').next().unwrap()).collect(),
-            "{variant}"
-        );
+        let compiled = UNITS.into_iter().flat_map(|unit| variant.kernels(unit));
+        assert_eq!(launched, compiled.collect(), "{variant}");
+    }
+}
+
+#[test]
+fn each_row_of_the_table_is_right_past_its_edges_and_through_a_window() {
+    let backend = backends().pop().unwrap();
+    for (number, tile) in tile_kernels(86).iter().enumerate() {
+        let (backend, recipe) = (forcing(&backend, tile.name), around(tile));
+        let dtype = match tile.real {
+            DType::F32 => [DType::F16, DType::BF16][number % 2],
+            real => real,
+        };
+        let soft_minimum = Recipe { temperature: -0.01, ..recipe.clone() };
+        let window = windowed(&Recipe { dtype, ..recipe.clone() });
+        for recipe in [&recipe, &soft_minimum, &window] {
+            assert_matches_reference(&recipe.case(), &backend);
+        }
+        let ordered = Backend { options: backend.options.deterministic(true), ..backend };
+        assert_matches_reference(&window.case().with_special_values(number as u64), &ordered);
+    }
+}
+
+#[test]
+fn forcing_an_unknown_or_unsuitable_kernel_is_an_error() {
+    let arguments = variables(&Recipe::dense(2, 3, 4).case(), &Device::new_cuda(0).unwrap());
+    for name in ["forward_tile", "forward_tiles_point"] {
+        let error = step(&arguments, false, &Options::default().kernel(name)).unwrap_err();
+        assert!(error.to_string().contains(&format!("kernel is {name:?}")), "{error}");
     }
 }
 
@@ -78,38 +116,38 @@ fn the_baseline_is_right_too() -> Result<()> {
     Ok(())
 }
 
+/// The emulator runs blocks in a different order at each launch, as a GPU may.
 #[test]
-fn deterministic_gradients_repeat_bit_for_bit_with_no_float_atomics() {
-    let traced = Traced::new();
-    let device = traced.as_ref().map_or_else(|| Device::new_cuda(0).unwrap(), |t| t.device.clone());
-    let arguments = variables(&Recipe::dense(300, 20, 9).case(), &device);
-    let run = |deterministic| -> Vec<Vec<f64>> {
-        let options = Options::default().deterministic(deterministic);
-        step(&arguments, false, &options).unwrap().iter().map(values).collect()
-    };
-    let first = run(true);
-    assert!((0..3).all(|_| run(true) == first));
-
-    let Some(traced) = traced else { return };
-    let atomics = |deterministic| -> u64 {
-        our_launches(&traced.calls(|| Ok(run(deterministic)))).map(|l| l.counts.float_atomics).sum()
-    };
-    assert_eq!(atomics(true), 0);
-    assert!(
-        atomics(false) > 0 && run(false) != run(false),
-        "this shape should show the difference"
-    );
+fn deterministic_gradients_repeat_bit_for_bit() {
+    let dense = Recipe::dense(300, 20, 40);
+    let overlapping = Some(Window { stride: 1, ..WINDOW });
+    let convolution = Recipe { batch: 9, window: overlapping, ..windowed(&dense) };
+    let backend = forcing(&backends().pop().unwrap(), "tiles");
+    for case in [dense.case(), convolution.case()] {
+        let repeats = |deterministic| {
+            let options = backend.options.deterministic(deterministic);
+            let run = || case.run(&Backend { options, ..backend.clone() }).gradients;
+            let first = run();
+            (0..3).all(|_| run() == first)
+        };
+        assert!(repeats(true));
+        assert!(
+            Emulator::find().is_none() || !repeats(false),
+            "this shape should show a difference"
+        );
+    }
 }
 
 /// One block of each launch runs, since the emulator would take hours over them all.
-#[test]
+#[emulator_test]
 fn a_grid_may_pass_65535_blocks() {
-    let Some(traced) = Traced::new() else { return };
+    let traced = Traced::open();
     traced.gpu.run_only_block(Some(69_999));
     let ones = |shape: &[usize]| Var::ones(shape, DType::F32, &traced.device).unwrap().into_inner();
     let (x, weight) = (ones(&[16, 70_000 * 16]), ones(&[70_000 * 16, 16]));
     let arguments = [x.detach(), x.detach(), weight.detach(), weight];
-    let calls = traced.calls(|| step(&arguments, true, &Options::default().groups(70_000)));
+    let options = Options::default().groups(70_000).kernel("tiles");
+    let calls = traced.calls(|| step(&arguments, true, &options));
     let tiled = our_launches(&calls).filter(|launch| launch.kernel.contains("tiles"));
-    assert_eq!(tiled.map(|launch| launch.grid).collect::<Vec<_>>(), [[70_000, 1, 1]; 2]);
+    assert_eq!(tiled.map(|launch| launch.grid[0] >= 70_000).collect::<Vec<_>>(), [true; 2]);
 }

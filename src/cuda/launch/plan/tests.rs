@@ -1,64 +1,70 @@
+use candle_core::DType;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
+use super::super::table::tile_kernels;
+use super::backward::{ADDITIONS, ATOMIC_INPUT_ADDITIONS};
+use super::device::{ResidentTile, suits};
+use super::forward::LONGEST_RUN;
 use super::*;
 use crate::Options;
+use crate::problem::{Needs, Problem};
 
-const RTX_3090: usize = 82;
 const BOTH: Needs = Needs { input: true, weights: true };
 
 fn problem([batch, inputs, outputs, positions]: [usize; 4], deterministic: bool) -> Problem {
-    let options = Options::default().deterministic(deterministic);
-    Problem {
-        batch,
-        groups: 1,
-        inputs,
-        outputs,
-        positions,
-        ends: 2,
-        dtype: DType::F32,
-        options,
-        window: None,
+    let (options, dtype) = (Options::default().deterministic(deterministic), DType::F32);
+    Problem { batch, groups: 1, inputs, outputs, positions, ends: 2, dtype, options, window: None }
+}
+
+fn device(problem: &Problem, sm_count: usize, is_forward: bool) -> Device {
+    let tiles = tile_kernels(90).iter().filter(|tile| suits(tile, problem, is_forward));
+    Device {
+        sm_count,
+        memory_bytes_per_cycle: 12.0 * sm_count as f64,
+        tiles: tiles
+            .map(|tile| ResidentTile { tile, blocks_per_sm: 512 / tile.threads() })
+            .collect(),
+        allows_direct: true,
     }
 }
 
-/// Prints the table of `docs/gpu-kernels.md` under `--nocapture`.
+/// The blocks of forward and of backward, each with the terms that it has room for if it is a tile.
+fn grids(problem: &Problem, sm_count: usize) -> [(usize, Option<usize>); 2] {
+    let ForwardPlan { tile, split, blocks } = forward(problem, &device(problem, sm_count, true));
+    let terms = tile.map(|tile| tile.rows * tile.columns * split.length as usize);
+    let backward = match backward(problem, BOTH, &device(problem, sm_count, false)).kernel {
+        BackwardKernel::Direct { inputs, weights } => (inputs.blocks + weights.blocks, None),
+        BackwardKernel::Tiles { tile, grid, blocks } => {
+            let steps = (grid.row_tiles_per_split * grid.outputs_per_split) as usize;
+            (blocks, Some(tile.rows * tile.columns * steps))
+        }
+    };
+    [(blocks, terms), backward]
+}
+
 #[test]
-fn the_last_wave_and_the_padding_waste_under_a_tenth() {
-    for (name, shape) in [
-        ("wide", [512, 5120, 5120, 1]),
-        ("conv", [512, 1152, 128, 256]),
-        ("head", [512, 32768, 512, 1]),
-        ("small", [128, 1024, 512, 1]),
-    ] {
-        let terms: usize = shape.iter().product();
-        let waste = |waves: fn(&Problem, usize) -> Waves, blocks, steps: u32| {
-            let capacity = waves(&problem(shape, false), RTX_3090).capacity(blocks, steps as usize);
-            let waste = 100.0 * (1.0 - terms as f64 / capacity as f64);
-            assert!((0.0..10.0).contains(&waste), "{name} wastes {waste}%");
-            format!("{blocks} blocks, {waste:.2}%")
-        };
-        let plan = forward(&problem(shape, false), RTX_3090);
-        let [atomic, ordered] = [false, true].map(|deterministic| {
-            let (grid, blocks) =
-                backward(&problem(shape, deterministic), BOTH, RTX_3090).tiles.unwrap();
-            waste(Waves::backward, blocks, grid.row_tiles * grid.outputs)
-        });
-        println!(
-            "| `{name}` | {} | {atomic} | {ordered} |",
-            waste(Waves::forward, plan.blocks, plan.split.length)
-        );
+fn on_large_shapes_padding_and_idle_sms_waste_under_a_tenth() {
+    let shapes =
+        [[512, 5120, 5120, 1], [512, 1152, 128, 256], [512, 32768, 512, 1], [700, 3000, 900, 1]];
+    for (shape, sm_count) in shapes.into_iter().flat_map(|shape| [40, 82, 132].map(|n| (shape, n)))
+    {
+        for deterministic in [false, true] {
+            for (blocks, terms) in grids(&problem(shape, deterministic), sm_count) {
+                let room = blocks.next_multiple_of(sm_count) * terms.expect("a tile kernel");
+                let used = shape.iter().product::<usize>() as f64 / room as f64;
+                assert!((0.9..=1.0).contains(&used), "{shape:?} uses {used} of {sm_count} SMs");
+            }
+        }
     }
 }
 
 #[test]
-fn one_sample_or_one_long_row_still_reaches_every_multiprocessor() {
+fn one_sample_or_one_long_row_still_reaches_most_sms() {
     for shape in [[1, 1024, 1024, 1], [1, 1_000_000, 1, 1], [4, 32768, 10, 1]] {
-        let problem = problem(shape, false);
-        assert!(forward(&problem, RTX_3090).blocks >= 2 * RTX_3090, "{shape:?}");
-        let plan = backward(&problem, BOTH, RTX_3090);
-        let blocks = plan.tiles.map_or(plan.sides[0].blocks, |(_, blocks)| blocks);
-        assert!(blocks >= 2 * RTX_3090, "{shape:?}");
+        for (blocks, _) in grids(&problem(shape, false), 82) {
+            assert!(blocks >= 64, "{shape:?} gets {blocks} blocks");
+        }
     }
 }
 
@@ -80,25 +86,39 @@ proptest! {
             |(b, i, o)| (b * i).max(b * o).max(i * o) < 1 << 31,
         ),
         deterministic: bool,
-        multiprocessors in 1..200usize,
+        sm_count in 1..200usize,
     ) {
         let problem = problem([rows, inputs, outputs, 1], deterministic);
-        let covers = |parts: u32, length: u32, extent| parts as usize * length as usize >= extent;
-        let ForwardPlan { tile, split, .. } = forward(&problem, multiprocessors);
-        prop_assert!(covers(split.parts, split.length, inputs));
-        prop_assert!(tile.is_none_or(|tile| split.length as usize <= 128 * tile.chunk));
+        let covers = |splits: u32, length: u32, extent| splits as usize * length as usize >= extent;
+        // A tile kernel's block must have something to do.
+        let just_covers = |splits, length, extent| {
+            covers(splits, length, extent) && !covers(splits - 1, length, extent)
+        };
+        let ForwardPlan { tile, split, .. } = forward(&problem, &device(&problem, sm_count, true));
+        prop_assert!(covers(split.splits, split.length, inputs));
+        if tile.is_some() {
+            prop_assert!(just_covers(split.splits, split.length, inputs));
+            prop_assert!(split.length as usize <= LONGEST_RUN);
+        }
 
-        let BackwardPlan { tiles, sides } = backward(&problem, BOTH, multiprocessors);
-        if let Some((grid, _)) = tiles {
-            prop_assert!(covers(grid.output_parts, grid.outputs, outputs));
-            prop_assert!(covers(grid.row_blocks, 64 * grid.row_tiles, rows));
-            prop_assert!(covers(sides[1].split.parts, grid.blocks_per_part, grid.row_blocks as usize));
-            let additions = grid.outputs.max(grid.row_tiles * grid.blocks_per_part);
-            prop_assert!(additions <= 128 * (1 + inputs.ilog2()));
-            prop_assert!(!deterministic || grid.blocks_per_part == 1);
-        } else {
-            for (side, extent) in sides.iter().zip([outputs, rows]) {
-                prop_assert!(covers(side.split.parts, side.split.length, extent));
+        let plan = backward(&problem, BOTH, &device(&problem, sm_count, false));
+        match plan.kernel {
+            BackwardKernel::Tiles { tile, grid, .. } => {
+                let split_rows = grid.row_tiles_per_split * tile.rows as u32;
+                prop_assert!(just_covers(grid.output_splits, grid.outputs_per_split, outputs));
+                prop_assert!(just_covers(grid.row_splits, split_rows, rows));
+                let [x, w] = [plan.inputs, plan.weights].map(|parts| parts.splits_per_part);
+                prop_assert!(plan.inputs.count * x.max(1) >= grid.output_splits as usize);
+                prop_assert!(plan.weights.count * w.max(1) >= grid.row_splits as usize);
+                let unit = 1 + inputs.ilog2() as usize;
+                prop_assert!(grid.outputs_per_split as usize <= ADDITIONS * unit);
+                prop_assert!(x <= ATOMIC_INPUT_ADDITIONS * unit);
+                prop_assert!(grid.row_tiles_per_split as usize * w.max(1) <= ADDITIONS * unit);
+                prop_assert!(!deterministic || x + w == 0);
+            }
+            BackwardKernel::Direct { inputs, weights } => {
+                prop_assert!(covers(inputs.split.splits, inputs.split.length, outputs));
+                prop_assert!(covers(weights.split.splits, weights.split.length, rows));
             }
         }
     }

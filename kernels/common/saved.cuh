@@ -1,0 +1,44 @@
+// What forward saves for backward.
+//
+// A term's share of a bound is 2^((term − shift) / t) / sum. The output alone would not do, because
+// once rounded it may have lost the sum. `saved` is [2, entries, ends]: first each 1 / sum, then
+// each shift. Most bounds need no shift. They write none, and only they have a positive 1 / sum.
+#pragma once
+#include "term.cuh"
+
+// The range of y / t in which an f32 bound is saved with no shift. Under it, backward would flush
+// shares that count.
+constexpr float LEAST_UNSHIFTED = -60, MOST_UNSHIFTED = 100;
+
+// `shift` is finite, and `weight` is 1 / sum: 0 for an infinite bound, which passes no gradient.
+template <class T> struct Normaliser {
+    T shift, weight;
+};
+
+INLINE u64 saved_shift_index(const Problem& p, u32 index) {
+    return u64(output_entries(p)) * p.ends + index;
+}
+
+// Saves the mirrored sum `s`, whose value is `y`, at `index` = entry·ends + bound.
+template <class T> INLINE void save(const Problem& p, Target saved, u32 index, Shifted<T> s, T y) {
+    T scale = fabs(inverse_temperature<T>(p)), exponent = y * scale;
+    bool unshifted = sizeof(T) == 4 && exponent >= LEAST_UNSHIFTED && exponent <= MOST_UNSHIFTED;
+    T shift = unshifted ? 0 : clamp_finite(y);
+    T sum = shift == s.shift ? s.sum : s.sum_at(shift, scale);
+    T weight = sum == 0 ? 0 : reciprocal(sum);
+    T* to = static_cast<T*>(saved);
+    to[index] = unshifted ? weight : -weight;
+    if (!unshifted) to[saved_shift_index(p, index)] = is_soft_minimum(p) ? -shift : shift;
+}
+
+// Completes `weight`, as read from `index`.
+template <class T> INLINE Normaliser<T> normaliser_of(const Problem& p, Source saved, u32 index, T weight) {
+    if (weight > 0) return {0, weight};
+    return {__ldg(static_cast<const T*>(saved) + saved_shift_index(p, index)), -weight};
+}
+
+// A product in which 0·∞ is 0.
+template <class T> INLINE T product(T a, T b) {
+    T plain = a * b;
+    return is_nan(plain) && !is_nan(a) && !is_nan(b) ? T(0) : plain;
+}

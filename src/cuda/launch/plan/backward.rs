@@ -1,0 +1,205 @@
+//! Backward's plan: a tile, and how to split the rows and the outputs among blocks.
+//!
+//! Splitting the outputs splits the sums that are the inputs' gradients, and splitting the rows
+//! does so for the weights'. Splits either add to one part with atomics, or store a part each.
+
+use super::super::arguments::{BackwardGrid, computed_in};
+use super::super::table::TileKernel;
+use super::cost::{LAUNCH, Rates, quickest};
+use super::device::{Device, ResidentTile};
+use super::lane_groups::LaneGroups;
+use crate::problem::{Needs, Problem};
+
+/// The plain additions that a tile kernel may make to one sum, for each unit of `1 + log2 I`. They
+/// keep its rounding within the accuracy table. An input's gradient gets both kinds.
+pub(super) const ADDITIONS: usize = 120;
+pub(super) const ATOMIC_INPUT_ADDITIONS: usize = 24;
+/// Atomic additions mostly meet in L2, so they cost this part of the time of a store.
+const ATOMIC_TRAFFIC: f64 = 0.25;
+
+const RATES: Rates =
+    Rates { term: 19.5, term_f64: 115.0, staging: 75.0, cell: 130.0, direct_term: 130.0 };
+
+#[derive(Debug)]
+pub(in super::super) struct BackwardPlan {
+    pub kernel: BackwardKernel,
+    pub inputs: Parts,
+    pub weights: Parts,
+}
+
+#[derive(Debug)]
+pub(in super::super) enum BackwardKernel {
+    /// Launched once for each `first_input` under `grid.input_step`.
+    Tiles {
+        tile: &'static TileKernel,
+        grid: BackwardGrid,
+        blocks: usize,
+    },
+    Direct {
+        inputs: LaneGroups,
+        weights: LaneGroups,
+    },
+}
+
+/// The partial sums of two gradients.
+#[derive(Clone, Copy, Debug)]
+pub(in super::super) struct Parts {
+    pub count: usize,
+    /// 0 if each split stores a part of its own; else the parts start as zeros.
+    pub splits_per_part: usize,
+    /// `false` if the only part is the gradient itself.
+    pub needs_merging: bool,
+}
+
+impl Parts {
+    fn of_direct(groups: LaneGroups) -> Self {
+        let count = groups.split.splits as usize;
+        Self { count, splits_per_part: 0, needs_merging: count > 1 }
+    }
+
+    /// Parts in the type computed in, so that a half type is always merged.
+    fn of_wide(problem: &Problem, splits: usize, splits_per_part: usize) -> Self {
+        let count = splits.div_ceil(splits_per_part.max(1));
+        let needs_merging = count > 1 || computed_in(problem.dtype) != problem.dtype;
+        Self { count, splits_per_part, needs_merging }
+    }
+
+    /// The time to zero, add to and merge parts of `bytes` each, which blocks write `writes` times.
+    fn cycles(&self, device: &Device, bytes: usize, writes: usize) -> f64 {
+        if bytes == 0 {
+            return 0.0;
+        }
+        let pass = device.memory_cycles(bytes);
+        let all_parts = LAUNCH + self.count as f64 * pass;
+        let zeroing = if self.splits_per_part > 0 { all_parts } else { 0.0 };
+        let merging = if self.needs_merging { all_parts + pass } else { 0.0 };
+        zeroing + merging + ATOMIC_TRAFFIC * writes as f64 * pass
+    }
+}
+
+struct Planner<'a> {
+    problem: &'a Problem,
+    device: &'a Device,
+    /// The bytes of the wanted gradients, of the inputs and of the weights.
+    bytes: [usize; 2],
+    taps: usize,
+    /// Whether the inputs' gradients must start as zeros: a pixel may be in many windows, or none.
+    scatters: bool,
+    /// Windows overlap, so with `deterministic` each tap gets its own launch.
+    launches: usize,
+}
+
+/// The output must not be empty, and there must be inputs.
+pub(in super::super) fn backward(problem: &Problem, needs: Needs, device: &Device) -> BackwardPlan {
+    let size = computed_in(problem.dtype).size_in_bytes();
+    let taps = problem.window.map_or(1, |window| window.taps());
+    let planner = Planner {
+        problem,
+        device,
+        bytes: [
+            usize::from(needs.input) * problem.ends * size * problem.input_len(),
+            usize::from(needs.weights) * 2 * size * problem.weight_len(),
+        ],
+        taps,
+        scatters: problem.window.is_some_and(|window| taps > 1 || window.stride > 1),
+        launches: if problem.options.deterministic && needs.input { taps } else { 1 },
+    };
+    let least_cycles = |resident: ResidentTile| {
+        let row_tiles = problem.rows().div_ceil(resident.tile.rows);
+        let tiles = planner.launches * planner.strips(resident.tile) * row_tiles;
+        tiles as f64 / device.sm_count as f64 * RATES.tile(problem, resident, problem.outputs)
+    };
+    quickest(planner.direct(needs), device, least_cycles, |resident| planner.tiled(resident))
+}
+
+impl Planner<'_> {
+    fn direct(&self, needs: Needs) -> (f64, BackwardPlan) {
+        let Self { problem, device, .. } = *self;
+        let sums = |entries, addends, adjacent| {
+            LaneGroups::summing(entries, addends, adjacent, device.sm_count)
+        };
+        // With few addends for each input, atomics cost less than computing every term twice.
+        let addends = problem.outputs * self.taps;
+        let scatters = needs.input
+            && needs.weights
+            && !problem.options.deterministic
+            && addends <= self.allowed(ATOMIC_INPUT_ADDITIONS)
+            && problem.positions > 1;
+        let inputs = sums(if scatters { 0 } else { problem.input_len() }, addends, false);
+        let weights = sums(problem.weight_len(), problem.rows(), problem.positions > 1);
+        let plan = BackwardPlan {
+            kernel: BackwardKernel::Direct { inputs, weights },
+            inputs: if scatters { Parts::of_wide(problem, 1, 1) } else { Parts::of_direct(inputs) },
+            weights: Parts::of_direct(weights),
+        };
+        let cycles = |groups: LaneGroups, parts: Parts, bytes| match bytes {
+            0 => 0.0,
+            _ => {
+                RATES.direct(problem, device, groups.threads(), groups.addends_per_lane())
+                    + parts.cycles(device, bytes, parts.count)
+            }
+        };
+        let [of_inputs, of_weights] = self.bytes;
+        (cycles(inputs, plan.inputs, of_inputs) + cycles(weights, plan.weights, of_weights), plan)
+    }
+
+    /// The columns of tiles in one launch, over all groups.
+    fn strips(&self, tile: &TileKernel) -> usize {
+        self.problem.groups * (self.problem.inputs / self.launches).div_ceil(tile.columns)
+    }
+
+    fn allowed(&self, additions: usize) -> usize {
+        additions * (1 + self.problem.inputs.ilog2() as usize)
+    }
+
+    fn tiled(&self, resident: ResidentTile) -> impl Iterator<Item = (f64, BackwardPlan)> {
+        let (strips, longest) = (self.strips(resident.tile), self.allowed(ADDITIONS));
+        let row_tiles = self.problem.rows().div_ceil(resident.tile.rows);
+        let rows = self.device.splits(resident, strips, [row_tiles, 1, longest]);
+        rows.chain([(row_tiles, 1)]).flat_map(move |rows| {
+            let runs = [self.problem.outputs, resident.tile.depth, longest];
+            let outputs = self.device.splits(resident, strips * rows.0, runs);
+            outputs.map(move |outputs| self.candidate(resident, rows, outputs))
+        })
+    }
+
+    fn candidate(
+        &self,
+        resident: ResidentTile,
+        (row_splits, row_tiles): (usize, usize),
+        (output_splits, outputs): (usize, usize),
+    ) -> (f64, BackwardPlan) {
+        let Self { problem, device, .. } = *self;
+        let sharing = |splits: usize, most: usize| match problem.options.deterministic {
+            false if splits > 1 && most > 1 => most,
+            _ => 0,
+        };
+        let input_sharing =
+            sharing(output_splits, self.allowed(ATOMIC_INPUT_ADDITIONS) / self.taps);
+        let weight_sharing = sharing(row_splits, self.allowed(ADDITIONS) / row_tiles);
+        let grid = BackwardGrid {
+            outputs_per_split: outputs as u32,
+            output_splits: output_splits as u32,
+            row_tiles_per_split: row_tiles as u32,
+            row_splits: row_splits as u32,
+            columns: (problem.inputs / self.launches) as u32,
+            first_input: 0,
+            input_step: self.launches as u32,
+        };
+        let blocks = self.strips(resident.tile) * row_splits * output_splits;
+        let plan = BackwardPlan {
+            kernel: BackwardKernel::Tiles { tile: resident.tile, grid, blocks },
+            inputs: Parts::of_wide(problem, output_splits, input_sharing.max(self.scatters.into())),
+            weights: Parts::of_wide(problem, row_splits, weight_sharing),
+        };
+        let block = row_tiles as f64 * RATES.tile(problem, resident, outputs.min(problem.outputs));
+        let cycles = self.launches as f64 * device.grid_cycles(resident, blocks, block)
+            + plan.inputs.cycles(device, self.bytes[0], output_splits)
+            + plan.weights.cycles(
+                device,
+                self.bytes[1],
+                problem.rows().div_ceil(resident.tile.rows),
+            );
+        (cycles, plan)
+    }
+}

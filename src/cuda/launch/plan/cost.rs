@@ -1,0 +1,122 @@
+//! Estimates of time, in an SM's cycles.
+
+use candle_core::DType;
+
+use super::device::{Device, ResidentTile};
+use crate::problem::Problem;
+
+const SCHEDULERS_PER_SM: f64 = 4.0;
+const WARP: f64 = 32.0;
+/// Before a block's first chunk arrives, and after its last.
+const BLOCK_LATENCY: f64 = 3000.0;
+/// The gap that another launch or a memset adds.
+pub(super) const LAUNCH: f64 = 4000.0;
+/// A load from global memory that nothing hides.
+const LOAD_LATENCY: f64 = 600.0;
+/// How many counts of splits are tried around each promising one.
+const TRIES: usize = 8;
+
+/// One scheduler's cycles for one warp's work on f32 bounds, as measured on an H100.
+pub(super) struct Rates {
+    /// A term in a tile kernel's hot loop.
+    pub term: f64,
+    /// The same in f64, where the exponential is a long polynomial.
+    pub term_f64: f64,
+    /// Bringing a value into shared memory, which a tile's rows or columns then share.
+    pub staging: f64,
+    /// Beginning and ending one row of one column of a tile.
+    pub cell: f64,
+    /// A term in a direct kernel.
+    pub direct_term: f64,
+}
+
+impl Rates {
+    /// A tile kernel's block, over `steps` steps of one tile.
+    pub fn tile(&self, problem: &Problem, resident: ResidentTile, steps: usize) -> f64 {
+        let (rows, columns) = (resident.tile.rows as f64, resident.tile.columns as f64);
+        let ends = problem.ends as f64 / 2.0;
+        let term = if problem.dtype == DType::F64 { self.term_f64 } else { self.term };
+        let staged = steps.next_multiple_of(resident.tile.depth) as f64;
+        let cell = ends * (steps as f64 * term + self.cell)
+            + staged * self.staging * (1.0 / rows + ends / columns);
+        cell * rows * columns / WARP / SCHEDULERS_PER_SM
+    }
+
+    /// `threads` of a direct kernel, each with `addends` terms.
+    pub fn direct(
+        &self,
+        problem: &Problem,
+        device: &Device,
+        threads: usize,
+        addends: usize,
+    ) -> f64 {
+        let extra = if problem.dtype == DType::F64 { self.term_f64 } else { 0.0 };
+        let term = (self.direct_term + extra) * (problem.ends + 1) as f64 / 3.0;
+        let schedulers = device.sm_count as f64 * SCHEDULERS_PER_SM;
+        let issue = threads as f64 / WARP / schedulers * (addends as f64 * term + self.cell);
+        issue + addends as f64 * LOAD_LATENCY
+    }
+}
+
+impl Device {
+    /// `blocks` of `block_cycles` each, on the SM that gets most of them.
+    pub(super) fn grid_cycles(
+        &self,
+        resident: ResidentTile,
+        blocks: usize,
+        block_cycles: f64,
+    ) -> f64 {
+        let warps = resident.tile.threads() as f64 / WARP / SCHEDULERS_PER_SM;
+        // A scheduler with few warps cannot hide their latencies.
+        let wave = |blocks: usize| match blocks {
+            0 => 0.0,
+            _ => (blocks as f64 + 0.5 / warps) * block_cycles + BLOCK_LATENCY / blocks as f64,
+        };
+        let (most, at_once) = (blocks.div_ceil(self.sm_count), resident.blocks_per_sm);
+        // Blocks start and end at different times, so the last ones run with the SM half empty.
+        (most / at_once) as f64 * wave(at_once) + wave(most % at_once) + 0.1 * block_cycles
+    }
+
+    pub(super) fn memory_cycles(&self, bytes: usize) -> f64 {
+        bytes as f64 / self.memory_bytes_per_cycle
+    }
+
+    /// Ways to split `extent` into runs, as (splits, length), when each split takes `blocks`.
+    /// Lengths are multiples of `unit`, up to `longest`. It tries the fewest splits, and those that
+    /// just fill every SM a whole number of times.
+    pub(super) fn splits(
+        &self,
+        resident: ResidentTile,
+        blocks: usize,
+        [extent, unit, longest]: [usize; 3],
+    ) -> impl Iterator<Item = (usize, usize)> {
+        let units = extent.div_ceil(unit).max(1);
+        let fewest = units.div_ceil((longest / unit).max(1));
+        let sm_count = self.sm_count;
+        let filling = move |times: usize| times * sm_count / blocks;
+        let waves = (1..=TRIES).map(move |waves| filling(waves * resident.blocks_per_sm));
+        let tried =
+            (fewest..fewest + TRIES).chain((1..resident.blocks_per_sm).map(filling)).chain(waves);
+        tried.filter(move |splits| *splits >= fewest).map(move |splits| {
+            let length = units.div_ceil(splits);
+            (units.div_ceil(length), length * unit)
+        })
+    }
+}
+
+/// The plan with the least estimate. Each tile comes with a lower bound on its plans' estimates,
+/// so that hopeless tiles cost no search.
+pub(super) fn quickest<Plan, Plans: Iterator<Item = (f64, Plan)>>(
+    direct: (f64, Plan),
+    device: &Device,
+    least_cycles: impl Fn(ResidentTile) -> f64,
+    plans: impl Fn(ResidentTile) -> Plans,
+) -> Plan {
+    let mut best = (if device.allows_direct { direct.0 } else { f64::INFINITY }, direct.1);
+    for &tile in &device.tiles {
+        if least_cycles(tile) < best.0 {
+            best = plans(tile).fold(best, |best, next| if next.0 < best.0 { next } else { best });
+        }
+    }
+    best.1
+}

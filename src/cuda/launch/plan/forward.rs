@@ -1,0 +1,61 @@
+//! Forward's plan: a tile, and how to split the inputs so that the blocks fill the GPU.
+
+use super::super::arguments::{SplitK, computed_in};
+use super::super::table::TileKernel;
+use super::cost::{LAUNCH, Rates, quickest};
+use super::device::{Device, ResidentTile};
+use super::lane_groups::LaneGroups;
+use crate::problem::Problem;
+
+/// The most inputs that a block of a tile kernel sums. It keeps the rounding of the plain additions
+/// within the accuracy table and `docs/rounding.md`.
+pub(super) const LONGEST_RUN: usize = 4096;
+
+const RATES: Rates =
+    Rates { term: 12.7, term_f64: 90.0, staging: 60.0, cell: 250.0, direct_term: 130.0 };
+
+#[derive(Debug)]
+pub(in super::super) struct ForwardPlan {
+    /// `None` for the direct kernel.
+    pub tile: Option<&'static TileKernel>,
+    pub split: SplitK,
+    pub blocks: usize,
+}
+
+/// The output must not be empty.
+pub(in super::super) fn forward(problem: &Problem, device: &Device) -> ForwardPlan {
+    let entries = problem.output_len();
+    let partial_bytes = 2 * problem.ends * computed_in(problem.dtype).size_in_bytes() * entries;
+    let merging = |splits: usize| match splits {
+        1 => 0.0,
+        _ => LAUNCH + device.memory_cycles((2 * splits + 1) * partial_bytes),
+    };
+    let tiles = |ResidentTile { tile, .. }| {
+        problem.groups * problem.rows().div_ceil(tile.rows) * problem.outputs.div_ceil(tile.columns)
+    };
+
+    let groups =
+        LaneGroups::summing(entries, problem.inputs, problem.positions == 1, device.sm_count);
+    let direct = RATES.direct(problem, device, groups.threads(), groups.addends_per_lane())
+        + merging(groups.split.splits as usize);
+    let direct = (direct, ForwardPlan { tile: None, split: groups.split, blocks: groups.blocks });
+    if problem.inputs == 0 {
+        return direct.1;
+    }
+
+    let least_cycles = |resident| {
+        tiles(resident) as f64 / device.sm_count as f64
+            * RATES.tile(problem, resident, problem.inputs)
+    };
+    quickest(direct, device, least_cycles, |resident| {
+        let tiles = tiles(resident);
+        let runs = [problem.inputs, resident.tile.depth, LONGEST_RUN];
+        device.splits(resident, tiles, runs).map(move |(splits, length)| {
+            let block = RATES.tile(problem, resident, length.min(problem.inputs));
+            let [entries, splits_u32, length] = [entries, splits, length].map(|count| count as u32);
+            let split = SplitK { entries, splits: splits_u32, length, lanes: 1 };
+            let plan = ForwardPlan { tile: Some(resident.tile), split, blocks: tiles * splits };
+            (device.grid_cycles(resident, plan.blocks, block) + merging(splits), plan)
+        })
+    })
+}

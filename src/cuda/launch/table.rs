@@ -1,0 +1,84 @@
+//! The tile kernels, made from their rows in `kernels/table.def`.
+
+use std::sync::LazyLock;
+
+use candle_core::DType;
+
+use crate::cuda::driver::Grid;
+
+/// The oldest architecture of each column of a `by_arch` cell.
+const ARCHS: [u32; 4] = [0, 80, 86, 90];
+
+/// One row of the table, for one architecture. Like [`tile_kernels`], this is for the crate's own
+/// tests and benchmarks, and may change in any release.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct TileKernel {
+    /// What `Options::kernel` takes.
+    pub name: &'static str,
+    /// `false` for backward.
+    pub is_forward: bool,
+    /// The type computed in.
+    pub real: DType,
+    /// 2 for bounds, 1 for points.
+    pub ends: usize,
+    /// A tile's rows.
+    pub rows: usize,
+    /// A tile's outputs in forward, and its inputs in backward.
+    pub columns: usize,
+    pub(super) depth: usize,
+    pub(super) thread_rows: usize,
+    pub(super) shared_bytes: usize,
+}
+
+impl TileKernel {
+    pub(super) fn threads(&self) -> usize {
+        self.rows / self.thread_rows * self.columns
+    }
+
+    pub(super) fn grid(&self, blocks: usize) -> Grid {
+        Grid { blocks, threads: self.threads(), shared_bytes: self.shared_bytes }
+    }
+}
+
+/// The rows for code compiled for `arch`, such as 86.
+pub fn tile_kernels(arch: u32) -> &'static [TileKernel] {
+    static TABLES: LazyLock<[Vec<TileKernel>; 4]> = LazyLock::new(|| std::array::from_fn(rows));
+    &TABLES[ARCHS.partition_point(|&oldest| oldest <= arch) - 1]
+}
+
+/// A value for each of [`ARCHS`].
+struct Cell([usize; 4]);
+
+impl From<usize> for Cell {
+    fn from(value: usize) -> Self {
+        Self([value; 4])
+    }
+}
+
+fn by_arch(sm_75: usize, sm_80: usize, sm_86: usize, sm_90: usize) -> Cell {
+    Cell([sm_75, sm_80, sm_86, sm_90])
+}
+
+macro_rules! table_def {
+    ($($pass:ident($name:ident, $real:ident, $($cell:expr),+))+) => {
+        fn rows(column: usize) -> Vec<TileKernel> {
+            vec![$({
+                let [ends, rows, columns, depth, thread_rows, _blocks, kib, _polynomials] =
+                    [$(Into::<Cell>::into($cell).0[column]),+];
+                TileKernel {
+                    name: stringify!($name),
+                    is_forward: stringify!($pass) == "FORWARD",
+                    real: if stringify!($real) == "double" { DType::F64 } else { DType::F32 },
+                    ends,
+                    rows,
+                    columns,
+                    depth,
+                    thread_rows,
+                    shared_bytes: kib * 1024,
+                }
+            }),+]
+        }
+    };
+}
+
+include!(concat!(env!("OUT_DIR"), "/table.def.rs"));
