@@ -5,6 +5,9 @@ use candle_core::Device;
 use candle_logsumexp_bound::Options;
 use candle_logsumexp_bound::cuda::{self, LoadError, Variant};
 
+use crate::case::Case;
+use crate::rows;
+
 #[derive(Clone)]
 pub struct Contender {
     pub variant: Variant,
@@ -48,8 +51,8 @@ impl Contender {
     }
 
     /// This one, then the same with each row forced.
-    pub fn with_rows(&self, rows: &[String]) -> Vec<Self> {
-        let rows = rows.iter().map(|row| Some(&*row.clone().leak()));
+    pub fn with_rows(&self, wanted: &[String], case: &Case) -> Vec<Self> {
+        let rows = rows::to_force(wanted, case, self.code.arch).into_iter().map(Some);
         [None].into_iter().chain(rows).map(|row| Self { row, ..self.clone() }).collect()
     }
 

@@ -20,6 +20,7 @@ mod pool;
 mod print;
 mod published;
 mod results;
+mod rows;
 mod sets;
 #[path = "../common/shapes.rs"]
 mod shapes;
@@ -107,7 +108,7 @@ impl Session {
         let is_compared = compared.is_empty() || compared.contains(&entry.case.name);
         let contenders = if is_compared { &self.contenders[..] } else { &self.contenders[..1] };
         let contenders: Vec<_> =
-            contenders.iter().flat_map(|of| of.with_rows(&self.cli.row)).collect();
+            contenders.iter().flat_map(|of| of.with_rows(&self.cli.row, &entry.case)).collect();
         let measurements = measure(entry, &contenders, &self.device, self.instruments.as_ref());
         let measurements = measurements.with_context(|| entry.case.name.clone());
         for measurement in passed(measurements, &mut self.failures).unwrap_or_default() {

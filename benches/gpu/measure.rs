@@ -34,7 +34,8 @@ pub fn measure(
     };
     let mut backwards = Vec::new();
     for contender in contenders {
-        check.run(&contender.variant.to_string(), &contender.options(case.options))?;
+        let who = format!("{}, {}", contender.variant, contender.row.unwrap_or("as planned"));
+        check.run(&who, &contender.options(case.options))?;
         backwards.push(record_backward(|| forward(contender))?.1);
     }
     let grad_shape = backwards.first().context("there is no contender")?.grad_shape();
