@@ -37,6 +37,8 @@ impl Package {
         package.write("kernels/zero.cu", &kernel("*x = 0"));
         package.write("kernels/a.cuh", "#include \"more/factor.cuh\"\n");
         package.write("kernels/more/factor.cuh", "#define N 3\n");
+        package.write("kernels/table.def", "");
+        package.write("kernels/arguments.def", "");
         fs::create_dir(package.path("out")).unwrap();
         package
     }

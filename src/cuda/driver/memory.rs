@@ -95,14 +95,7 @@ macro_rules! with_slice {
 }
 
 impl<'a> Borrows<'a> {
-    /// The address of a tensor's first element; null if it has none.
-    pub fn read(&self, storage: &'a Storage, layout: &Layout) -> Result<Address> {
-        let Storage::Cuda(CudaStorage { slice, .. }) = storage else { return not_on_cuda() };
-        let (start, event) = with_slice!(slice, |slice| slice.device_ptr(self.stream));
-        self.events.borrow_mut().push(event);
-        Ok(first_element(start, layout, storage.dtype()))
-    }
-
+    /// The address of new memory, for a kernel that writes it.
     pub fn write(&self, storage: &'a mut Storage) -> Result<Address> {
         let Storage::Cuda(CudaStorage { slice, .. }) = storage else { return not_on_cuda() };
         let (address, event) = with_slice!(slice, |slice| slice.device_ptr_mut(self.stream));
@@ -115,8 +108,7 @@ impl<'a> Borrows<'a> {
         storage.as_mut().map_or(Ok(0), |storage| self.write(storage))
     }
 
-    /// Like [`Self::read`], but holds no lock on the tensor's storage.
-    #[allow(dead_code)]
+    /// The address of a tensor's first element; null if it has none. No lock on its storage is kept.
     pub fn read_tensor(&self, tensor: &Tensor) -> Result<Address> {
         self.borrow(tensor, Access::Read)
     }
@@ -125,7 +117,6 @@ impl<'a> Borrows<'a> {
     ///
     /// This briefly takes the storage's write lock, now and when `self` is dropped, so the calling
     /// thread must not hold that storage through `Tensor::storage_and_layout`.
-    #[allow(dead_code)]
     pub fn write_tensor(&self, tensor: &Tensor) -> Result<Address> {
         self.borrow(tensor, Access::Write)
     }

@@ -15,8 +15,6 @@ mod tests;
 
 pub use code::{Code, LoadError, default_variant};
 pub(crate) use dtype::dtype_code;
-#[allow(unused_imports)]
-pub(crate) use gpu::Gpu;
 pub(crate) use kernel::{Address, Grid, Kernel, arguments};
 pub(crate) use memory::{Borrows, Contents};
 pub(crate) use stream::Stream;

@@ -32,13 +32,11 @@ impl Stream {
     }
 
     /// `__CUDA_ARCH__ / 10` in the code that runs here, which may be older than the GPU.
-    #[allow(dead_code)]
     pub fn code_arch(&self) -> u32 {
         self.modules.code.arch
     }
 
     /// How many blocks an SM holds at once, by the driver's occupancy query; 0 if one does not fit.
-    #[allow(dead_code)]
     pub fn blocks_per_sm<A>(
         &self,
         kernel: &Kernel<A>,
