@@ -37,7 +37,9 @@ def check(checkpoint: str, predictions: str) -> bool:
     error = float((torch.cat(logits) - saved["logits"]).abs().max() / saved["logits"].abs().max())
     disputed = int(((theirs & ~ours) | (ours & ~theirs & ~is_close)).sum())
     print(f"{len(labels)} images: logits differ by {error:.1e} of the largest")
-    print(f"certified: {int(ours.sum())} here, {int(theirs.sum())} by the crate; {disputed} disputed")
+    print(
+        f"certified: {int(ours.sum())} here, {int(theirs.sum())} by the crate; {disputed} disputed"
+    )
     return error <= LOGIT_TOLERANCE and disputed == 0
 
 

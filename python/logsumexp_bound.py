@@ -31,7 +31,7 @@ def per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (like.dim() - 2))
 
 
-class Layer(nn.Module):
+class Layer(nn.Module):  # type: ignore[misc, unused-ignore]
     """A layer whose output rises with each input, unless it overrides `bounds`."""
 
     def bounds(self, lower: Tensor, upper: Tensor) -> Bounds:
@@ -150,7 +150,9 @@ class LogSumExp(Weighted):
         samples = max(1, MOST_TERMS // (weight.numel() * self.taps(for_positive[:1]).shape[-1]))
         parts = []
         for positive, negative in zip(for_positive.split(samples), for_negative.split(samples)):
-            terms = weight * torch.where(weight > 0, self.taps(positive), self.taps(negative)) + bias
+            terms = (
+                weight * torch.where(weight > 0, self.taps(positive), self.taps(negative)) + bias
+            )
             parts.append((terms * math.log(2)).logsumexp(2) / math.log(2))
         if self.weight.dim() == 2:
             return torch.cat(parts).squeeze(2)

@@ -155,8 +155,8 @@ impl Evaluation {
         Ok(certified)
     }
 
-    /// Each sample's certified radius, up to `limit`. A bisection finds it to within `limit / 2¹⁶`
-    /// from below, so every radius above 0 was itself certified. 0 means that none was.
+    /// Each sample's certified radius, up to `limit`. A bisection finds it from below, to within
+    /// `limit / 2¹⁶` or the precision of the inputs' dtype. 0 means that no radius was certified.
     pub fn radii(
         &self,
         model: &Classifier,

@@ -76,6 +76,10 @@ fn find(path: &Path) -> Result<Files> {
     Ok(sets.remove(name).unwrap_or_default())
 }
 
+pub fn is_at(path: &Path) -> bool {
+    find(path).is_ok_and(|files| !files.is_empty())
+}
+
 /// The training images and the test images.
 pub fn load(path: &Path) -> Result<[Images; 2]> {
     let files = find(path)?;

@@ -31,6 +31,8 @@ impl Dataset {
     pub fn load(path: Option<&Path>, validation: usize) -> Result<Self> {
         let source = path.map_or(digits::CREDIT.into(), |path| path.display().to_string());
         let [mut train, mut held_out] = match path {
+            Some(path) if mnist::is_at(path) => mnist::load(path)?,
+            // Where there is neither kind, the message comes from the MNIST family.
             Some(path) => cifar::load(path).unwrap_or_else(|| mnist::load(path))?,
             None => digits::load(),
         };

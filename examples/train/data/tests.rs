@@ -178,6 +178,9 @@ fn cifars_binary_files_load_from_their_folder_or_the_one_above() -> Result<()> {
     let pickled = TempDir::new()?;
     fs::write(pickled.path().join("data_batch_1"), [0x80, 2])?;
     assert!(refusal(pickled.path()).contains("expected its binary version"));
+    let labels = idx_file(&[3], &[1, 0, 2]);
+    write_set(pickled.path(), "", [("idx3-ubyte", &images()), ("idx1-ubyte", &labels)])?;
+    assert_eq!(Dataset::load(Some(pickled.path()), 0)?.classes, 3, "IDX files come first");
     Ok(())
 }
 

@@ -38,8 +38,11 @@ fn a_short_run_is_evaluated_with_the_statistics_of_its_last_weights() -> Result<
 
 #[test]
 fn a_resumed_run_ends_bit_for_bit_as_an_unbroken_one() -> Result<()> {
-    let flags = format!("--layers {EVERY_LAYER} --epochs 3 --crop 1 --flip 0.5 --warm-up 0.4");
-    let ((settings, data), [whole, broken]) = (digits(&flags), [TempDir::new()?, TempDir::new()?]);
+    let flags =
+        format!("--layers {EVERY_LAYER} --epochs 3 --batch 16 --crop 1 --flip 0.5 --warm-up 0.4");
+    let ((settings, mut data), [whole, broken]) =
+        (digits(&flags), [TempDir::new()?, TempDir::new()?]);
+    data.train.split_off(100);
     let mut killed = trainer(&settings, &data, &Device::Cpu)?;
     let first = killed.run_epoch(|| ())?;
     assert_eq!(first.epsilon, 0.0, "the warm-up lasts longer than an epoch");

@@ -5,6 +5,7 @@ use std::mem::{MaybeUninit, transmute};
 use std::ptr;
 
 use cudarc::driver::DriverError;
+use cudarc::driver::sys::CUmemorytype::CU_MEMORYTYPE_HOST;
 use cudarc::driver::sys::{self, CUfunction, CUgraphNode, CUresult};
 
 use super::work::Node;
@@ -109,6 +110,10 @@ impl Inspector {
                         sys::cuGraphMemcpyNodeGetParams(node, copy.cast())
                     })?;
                     let copy = copy.as_ptr();
+                    if [(*copy).srcMemoryType, (*copy).dstMemoryType].contains(&CU_MEMORYTYPE_HOST)
+                    {
+                        return Ok(Node::HostCopy);
+                    }
                     let to = (*copy).dstDevice + (*copy).dstXInBytes as u64;
                     let from = (*copy).srcDevice + (*copy).srcXInBytes as u64;
                     Node::operation("a copy", &[to, from, (*copy).WidthInBytes as u64])

@@ -15,9 +15,18 @@ static OUR_KERNELS: LazyLock<HashSet<&str>> = LazyLock::new(|| {
 });
 
 pub(super) enum Node {
-    Allocate { address: u64, bytes: u64 },
+    Allocate {
+        address: u64,
+        bytes: u64,
+    },
     Free(u64),
-    Operation { name: String, grid: [u32; 3], arguments: Vec<Vec<u8>> },
+    /// The driver records the host's address, and would use it long after it was lent.
+    HostCopy,
+    Operation {
+        name: String,
+        grid: [u32; 3],
+        arguments: Vec<Vec<u8>>,
+    },
 }
 
 impl Node {
@@ -90,7 +99,7 @@ fn word(bytes: &[u8], live: &[Allocation]) -> Word {
 }
 
 impl Work {
-    /// Fails if the graph does not free all that it allocates.
+    /// Fails if the graph uses host memory, or does not free all that it allocates.
     pub fn of(nodes: Vec<Node>) -> Result<Self> {
         let (mut live, mut operations) = (Vec::<Allocation>::new(), Vec::new());
         for (number, node) in nodes.into_iter().enumerate() {
@@ -99,6 +108,10 @@ impl Work {
                     live.push(Allocation { number, address, bytes })
                 }
                 Node::Free(address) => live.retain(|memory| memory.address != address),
+                Node::HostCopy => refuse!(
+                    "the step cannot be captured, because it copies to or from host memory: pass \
+                     that data to the step as a tensor"
+                ),
                 Node::Operation { name, grid, arguments } => {
                     let words = |bytes: Vec<u8>| bytes.chunks(8).map(|b| word(b, &live)).collect();
                     let arguments = arguments.into_iter().map(words).collect();
