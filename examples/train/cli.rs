@@ -63,7 +63,7 @@ pub struct Cli {
     /// Trains at this multiple of --epsilon
     #[arg(long, value_name = "FACTOR", default_value_t = Recipe::default().excess)]
     excess: f64,
-    /// The share of the steps to take at a radius of 0, before it starts to rise
+    /// The share of the steps to take at a radius of 0, which then rises slowly at first
     #[arg(long, value_name = "SHARE", value_parser = fraction, default_value_t = Recipe::default().warm_up)]
     warm_up: f64,
     /// Decides the first weights, the order of the images and the attack's start

@@ -115,8 +115,10 @@ impl Trainer {
         let batch = settings.recipe.batch.min(images.len());
         let steps = (settings.epochs * (images.len() / batch)) as f64;
         let target = settings.recipe.excess * settings.epsilon;
-        let radius = nn::EpsilonSchedule::new(target, (RADIUS_RAMP * steps) as usize)?
-            .warm_up((settings.recipe.warm_up * steps) as usize);
+        let mut radius = nn::EpsilonSchedule::new(target, (RADIUS_RAMP * steps) as usize)?;
+        if settings.recipe.warm_up > 0.0 {
+            radius = radius.warm_up((settings.recipe.warm_up * steps) as usize).smooth();
+        }
         let (labels, history) = (images.labels.clone(), Vec::new());
         Ok(Self { settings, state, step, variables, augmentation, labels, batch, radius, history })
     }

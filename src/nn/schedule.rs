@@ -18,6 +18,7 @@ pub struct EpsilonSchedule {
     target: f64,
     warm_up_steps: usize,
     ramp_steps: usize,
+    smooth: bool,
 }
 
 impl EpsilonSchedule {
@@ -26,11 +27,11 @@ impl EpsilonSchedule {
         if !(target.is_finite() && target >= 0.) {
             refuse!("epsilon schedule: target is {target}, expected a finite number of at least 0");
         }
-        Ok(Self { target, warm_up_steps: 0, ramp_steps })
+        Ok(Self { target, warm_up_steps: 0, ramp_steps, smooth: false })
     }
 
     /// Holds ε at 0 for `steps` steps before the ramp, so that the network first learns the clean
-    /// task: `ε = target · clamp((step − steps) / ramp_steps, 0, 1)`.
+    /// task. The ramp then ends at step `steps + ramp_steps`.
     ///
     /// ```
     /// # use candle_logsumexp_bound::nn::EpsilonSchedule;
@@ -43,12 +44,34 @@ impl EpsilonSchedule {
         Self { warm_up_steps: steps, ..self }
     }
 
+    /// Starts the ramp as a fourth power, as is usual for deep networks, whose first bounds are
+    /// thousands of times as wide as their inputs.
+    ///
+    /// At the share `s` of the ramp, `ε = target · (4s)⁴ / 13` up to `s = ¼`, and from there the
+    /// tangent `target · (16s − 3) / 13`.
+    ///
+    /// ```
+    /// # use candle_logsumexp_bound::nn::EpsilonSchedule;
+    /// let schedule = EpsilonSchedule::new(13.0, 400)?.smooth();
+    /// assert_eq!([50, 100, 200, 400].map(|step| schedule.at(step)), [0.0625, 1., 5., 13.]);
+    /// # Ok::<(), candle_core::Error>(())
+    /// ```
+    #[must_use]
+    pub fn smooth(self) -> Self {
+        Self { smooth: true, ..self }
+    }
+
     /// The radius for `step`, counted from 0.
     pub fn at(&self, step: usize) -> f64 {
         let Some(step) = step.checked_sub(self.warm_up_steps) else { return 0. };
         if step >= self.ramp_steps {
             return self.target;
         }
-        self.target * (step as f64 / self.ramp_steps as f64)
+        let share = step as f64 / self.ramp_steps as f64;
+        match self.smooth {
+            false => self.target * share,
+            true if share < 0.25 => self.target / 13. * (4. * share).powi(4),
+            true => self.target / 13. * (16. * share - 3.),
+        }
     }
 }
