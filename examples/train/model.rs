@@ -40,9 +40,11 @@ impl Model {
             let body = builder.push_all(body, settings.layers.layers(), vb)?;
             let (body, features) = builder.dense(body, data.classes)?;
             let stdev = (3.0 * features as f64).sqrt().recip();
-            let head = nn::weight_init(vb.pp("head"), Init::Randn { mean: 0.0, stdev });
-            let classifier =
-                nn::Classifier::new(body, candle_nn::linear(features, data.classes, head)?)?;
+            let (head, init) = (vb.pp("head"), Init::Randn { mean: 0.0, stdev });
+            let weight = head.get_with_hints((data.classes, features), "weight", init)?;
+            // The first features barely vary, so a random bias would decide a short run's answers.
+            let bias = head.get_with_hints(data.classes, "bias", candle_nn::init::ZERO)?;
+            let classifier = nn::Classifier::new(body, candle_nn::Linear::new(weight, Some(bias)))?;
             anyhow::Ok(Self { classifier, logsumexp_layers: builder.logsumexp_layers })
         };
         build().with_context(|| format!("--layers {}", settings.layers))
@@ -199,10 +201,10 @@ impl Builder<'_> {
             bail!("its input has {} spatial axes, expected {axes}", sides.len());
         }
         ensure!(
-            sides.iter().all(|&side| side >= kernel),
+            sides.iter().all(|&side| side + 2 * padding >= kernel),
             "it has a kernel of {kernel}, expected one that fits its input of {sides:?}"
         );
-        sides.iter_mut().for_each(|side| *side = (*side - kernel + 2 * padding) / stride + 1);
+        sides.iter_mut().for_each(|side| *side = (*side + 2 * padding - kernel) / stride + 1);
         Ok(())
     }
 

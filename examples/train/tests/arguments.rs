@@ -26,7 +26,8 @@ fn bad_arguments_are_named() {
         assert_refused(cli(arguments).map_err(Into::into), expected);
     }
     for (arguments, expected) in [
-        ("--layers 4c9", "a kernel of 9"),
+        ("--layers 4c8s8,4c2", "a kernel of 2"),
+        ("--layers 4c65535", "expected at most"),
         ("--layers max4,avg3", "avg3s3: it has a kernel of 3"),
         ("--layers 60000,60000", "expected at most"),
         ("--layers 8,max2", "its input has 0 spatial axes, expected 2"),
