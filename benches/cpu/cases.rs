@@ -1,12 +1,11 @@
 //! The shapes and data that are timed.
 
 use candle_core::{DType, Device, Result, Tensor};
-use candle_logsumexp_bound::{Options, Simd};
 use rand::rngs::StdRng;
 use rand::{Rng, SeedableRng};
 use rand_distr::StandardNormal;
 
-use crate::workload::{Arguments, Op};
+use crate::shapes::{self, Shape, Window};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Data {
@@ -16,101 +15,126 @@ pub enum Data {
     Trained,
     /// Half the biases are −∞.
     Masked,
+    /// Every bias of every row is −1e9.
+    MaskedRows,
     /// Biases from [−300, 0], so that powers pass through the subnormal range and beyond.
     Underflowing,
+    /// Centres from 0 to 255, and normal weights.
+    Pixels,
+    /// One input of each sample, at a random place, has no upper end.
+    Unbounded,
+    /// The same for the last input, where the single pass finds it latest.
+    UnboundedLast,
+    /// One input of each sample is NaN.
+    Nan,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Op {
+    Bounds,
+    Point,
+    /// The bounds from candle's own ops.
+    Composed,
 }
 
 #[derive(Clone)]
 pub struct Case {
-    pub name: &'static str,
-    /// `B`, `CI`, `CO` and positions.
-    pub shape: [usize; 4],
+    pub name: String,
+    pub shape: Shape,
     pub op: Op,
     pub dtype: DType,
     pub data: Data,
     pub temperature: f64,
-    pub simd: Simd,
-    pub threads: usize,
-    /// The case whose time and memory this one's are divided by.
-    pub against: Option<&'static str>,
 }
 
+/// Every other case's time for a term is divided by this one's.
+pub const YARDSTICK: &str = "small";
+
 pub fn all() -> Vec<Case> {
-    let shaped = |name, shape| Case {
-        name,
-        shape,
-        op: Op::Bounds,
-        dtype: DType::F32,
-        data: Data::Uniform,
-        temperature: 1.0,
-        simd: Simd::available()[0],
-        threads: rayon::current_num_threads(),
-        against: None,
-    };
-    let small = |name| Case { against: Some("small"), ..shaped(name, [128, 1024, 512, 1]) };
-    let wide = |name| shaped(name, [512, 5120, 5120, 1]);
-    let mut cases = vec![
-        Case { against: None, ..small("small") },
-        Case { threads: 1, ..small("small-1-thread") },
-        Case { op: Op::Point, ..small("small-point") },
-        Case { data: Data::Trained, ..small("small-trained") },
-        Case { temperature: 0.01, ..small("small-cold") },
-        Case { data: Data::Masked, ..small("small-masked") },
-        Case { data: Data::Underflowing, ..small("small-underflowing") },
-        Case { dtype: DType::F16, ..small("small-f16") },
-        Case { dtype: DType::BF16, ..small("small-bf16") },
-        Case { dtype: DType::F64, ..small("small-f64") },
-        Case { shape: [1280, 1024, 512, 1], ..small("small-10x-B") },
-        Case { shape: [128, 10240, 512, 1], ..small("small-10x-CI") },
-        Case { shape: [128, 1024, 5120, 1], ..small("small-10x-CO") },
-        shaped("single", [1, 1024, 1024, 1]),
-        shaped("tiny", [4, 8, 8, 1]),
-        Case { op: Op::Composed, against: Some("tiny"), ..shaped("tiny-composed", [4, 8, 8, 1]) },
-        wide("wide"),
-        Case { threads: 1, against: Some("wide"), ..wide("wide-1-thread") },
-        shaped("head", [512, 32768, 512, 1]),
-        shaped("conv", [512, 1152, 128, 256]),
-        Case { op: Op::Convolution, ..shaped("conv-layer", [256, 32 * 3 * 3, 32, 28 * 28]) },
-        Case { op: Op::Composed, ..small("small-composed") },
-    ];
-    if Simd::available()[1..].contains(&Simd::Avx2) {
-        cases.insert(1, Case { simd: Simd::Avx2, ..small("small-avx2") });
-    }
-    cases
+    let small = |name: &str| Case::new(&format!("small-{name}"), shapes::SMALL);
+    let few = |batch| Case::new(&format!("samples-{batch}"), Shape { batch, ..shapes::SINGLE });
+    let Shape { batch, inputs, outputs, .. } = shapes::SMALL;
+    let strided = Window { stride: 2, ..Window::same(32, 3) };
+    vec![
+        Case::new(YARDSTICK, shapes::SMALL),
+        Case { op: Op::Point, ..small("point") },
+        Case { data: Data::Trained, ..small("trained") },
+        Case { temperature: 0.01, ..small("cold") },
+        Case { data: Data::Masked, ..small("masked") },
+        Case { data: Data::Underflowing, ..small("underflowing") },
+        Case { temperature: 1e-5, data: Data::Trained, ..small("t-1e-5") },
+        Case { temperature: 1e-3, data: Data::Pixels, ..small("pixels") },
+        Case { data: Data::MaskedRows, ..small("masked-rows") },
+        Case { data: Data::Unbounded, ..small("infinity") },
+        Case { data: Data::UnboundedLast, ..small("infinity-last") },
+        Case { data: Data::Nan, ..small("nan") },
+        Case { dtype: DType::F16, ..small("f16") },
+        Case { dtype: DType::BF16, ..small("bf16") },
+        Case { dtype: DType::F64, ..small("f64") },
+        Case { shape: Shape::dense(10 * batch, inputs, outputs), ..small("10x-B") },
+        Case { shape: Shape::dense(batch, 10 * inputs, outputs), ..small("10x-CI") },
+        Case { shape: Shape::dense(batch, inputs, 10 * outputs), ..small("10x-CO") },
+        Case::new("single", shapes::SINGLE),
+        Case { data: Data::Unbounded, ..Case::new("single-infinity", shapes::SINGLE) },
+        few(4),
+        few(16),
+        few(17),
+        Case::new("classifier", shapes::CLASSIFIER),
+        Case::new("tiny", shapes::TINY),
+        Case { op: Op::Composed, ..Case::new("tiny-composed", shapes::TINY) },
+        Case::new("conv-layer", Shape::dense(256, 32, 32).window(Window::same(28, 3))),
+        Case::new("stem", shapes::STEM),
+        Case::new("depthwise", shapes::DEPTHWISE),
+        Case::new("depthwise-stride-2", shapes::DEPTHWISE.window(strided)),
+        Case::new("wide", shapes::WIDE),
+        Case::new("head", shapes::HEAD),
+        Case::new("conv", shapes::CONV),
+        Case { op: Op::Composed, ..small("composed") },
+    ]
 }
 
 impl Case {
-    pub fn terms(&self) -> usize {
-        self.shape.iter().product()
+    pub fn new(name: &str, shape: Shape) -> Self {
+        let (op, dtype, data) = (Op::Bounds, DType::F32, Data::Uniform);
+        Self { name: name.into(), shape, op, dtype, data, temperature: 1.0 }
     }
 
-    pub fn options(&self) -> Options {
-        Options::default().temperature(self.temperature).simd(self.simd)
-    }
-
-    pub fn arguments(&self) -> Result<Arguments> {
-        let [batch, inputs, outputs, positions] = self.shape;
+    /// `lower`, `upper`, `weight` and `bias`.
+    pub fn arguments(&self) -> Result<[Tensor; 4]> {
+        let (x_dims, weight_dims) = (self.shape.x_dims(), self.shape.weight_dims());
         let mut rng = StdRng::seed_from_u64(0);
-        let mut tensor = |shape: &[usize], is_bias: bool| {
-            let draw = |_| match self.data {
-                Data::Trained => 4.0 * rng.sample::<f32, _>(StandardNormal),
-                Data::Masked if is_bias && rng.random_bool(0.5) => f32::NEG_INFINITY,
-                Data::Underflowing if is_bias => rng.random_range(-300.0..0.0),
+        let [centre, weight, bias] = [0, 1, 2].map(|argument| {
+            let draw = |_| match (self.data, argument) {
+                (Data::Trained, _) => 4.0 * rng.sample::<f32, _>(StandardNormal),
+                (Data::Pixels, 0) => f32::from(rng.random::<u8>()),
+                (Data::Pixels, 1) => rng.sample(StandardNormal),
+                (Data::Masked, 2) if rng.random_bool(0.5) => f32::NEG_INFINITY,
+                (Data::MaskedRows, 2) => -1e9,
+                (Data::Underflowing, 2) => rng.random_range(-300.0..0.0),
                 _ => rng.random_range(-1.0..1.0),
             };
-            let values: Vec<f32> = (0..shape.iter().product()).map(draw).collect();
-            Tensor::from_vec(values, shape, &Device::Cpu)?.to_dtype(self.dtype)
-        };
-        let (channels, side) = (inputs / 9, positions.isqrt());
-        let [x_shape, weight_shape] = match (self.op, positions) {
-            (Op::Convolution, _) => {
-                [vec![batch, channels, side, side], vec![outputs, channels, 3, 3]]
+            let dims = if argument == 0 { &x_dims } else { &weight_dims };
+            (0..dims.iter().product()).map(draw).collect::<Vec<f32>>()
+        });
+        let [lower, mut upper] =
+            [-0.1, 0.1].map(|radius| centre.iter().map(|x| x + radius).collect::<Vec<_>>());
+        for sample in upper.chunks_mut(centre.len() / self.shape.batch) {
+            let anywhere = rng.random_range(0..sample.len());
+            match self.data {
+                Data::Unbounded => sample[anywhere] = f32::INFINITY,
+                Data::UnboundedLast => sample[sample.len() - 1] = f32::INFINITY,
+                Data::Nan => sample[anywhere] = f32::NAN,
+                _ => {}
             }
-            (_, 1) => [vec![batch, inputs], vec![outputs, inputs]],
-            _ => [vec![batch, inputs, positions], vec![outputs, inputs]],
+        }
+        let tensor = |values, dims: &[usize]| {
+            Tensor::from_vec(values, dims, &Device::Cpu)?.to_dtype(self.dtype)
         };
-        let centre = tensor(&x_shape, false)?;
-        let [weight, bias] = [false, true].map(|is_bias| tensor(&weight_shape, is_bias));
-        Ok([(&centre - 0.1)?, (&centre + 0.1)?, weight?, bias?])
+        Ok([
+            tensor(lower, &x_dims)?,
+            tensor(upper, &x_dims)?,
+            tensor(weight, &weight_dims)?,
+            tensor(bias, &weight_dims)?,
+        ])
     }
 }

@@ -1,146 +1,141 @@
-//! `cargo bench --bench cpu [FILTER]`: the CPU kernels through the candle ops, with a closing table
-//! in slots.
+//! `cargo bench --bench cpu -- [CASE...]`: the CPU kernels through the candle ops, in slots.
 //!
 //! A slot is the machine's peak of multiply-adds a second, divided by terms a second. A shared
-//! machine slows both at random, so the peak is measured between the samples, and each figure is
-//! from the best of its runs.
+//! machine slows both at random, so the cases take turns, the peak is measured between them, and
+//! each figure is the best of its runs.
 
 mod cases;
+#[path = "../common/composed.rs"]
+mod composed;
 #[path = "../common/memory.rs"]
 mod memory;
 mod peak;
-#[path = "../common/workload.rs"]
-mod workload;
+mod reading;
+#[path = "../common/shapes.rs"]
+mod shapes;
 
-use std::hint::black_box;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use cases::Case;
-use criterion::{Criterion, SamplingMode, Throughput};
-use rayon::{ThreadPool, ThreadPoolBuilder};
-use workload::Arguments;
+use anyhow::{Context, Result};
+use candle_logsumexp_bound::Simd;
+use cases::{Case, Op, YARDSTICK};
+use clap::Parser;
+use reading::{Method, Pass, Reading};
 
-/// Cases that take under this long are also timed in turns, so that a slow spell spares none of them.
-const QUICK: f64 = 0.5;
-const TURNS: usize = 30;
+/// A larger case is loaded alone, and gets a tenth of the turns.
+const MOST_TERMS_IN_TURNS: usize = 1 << 31;
+/// A smaller case runs three times in a turn, since its first run finds another's data in the caches.
+const MOST_TERMS_REPEATED: usize = 1 << 27;
 
-struct Reading {
-    case: Case,
-    backward: bool,
-    /// `None` for all cores: then the call comes from the main thread, as in a user's program.
-    pool: Option<ThreadPool>,
-    seconds: f64,
-    peak_rate: f64,
-    peak_bytes: Option<f64>,
+/// Times the CPU kernels. RAYON_NUM_THREADS sets the threads.
+#[derive(Parser)]
+struct Cli {
+    /// Names of cases, prefixes such as 'small-*', or shapes such as 64x512x512 [default: all]
+    cases: Vec<String>,
+    /// The instruction set: avx512, avx2, neon or portable [default: the widest]
+    #[arg(long)]
+    simd: Option<String>,
+    /// How many times each case is timed
+    #[arg(long, default_value_t = 20, value_parser = clap::value_parser!(u16).range(1..))]
+    turns: u16,
+    /// Time only the op's own work
+    #[arg(long)]
+    no_autograd: bool,
+    /// Count CPU time, for one thread on a machine too busy for the wall clock
+    #[arg(long)]
+    cpu_time: bool,
+    /// Passed by `cargo bench`
+    #[arg(long, hide = true)]
+    bench: bool,
 }
 
-impl Reading {
-    fn new(case: &Case, backward: bool) -> Self {
-        let pool = (case.threads < rayon::current_num_threads()).then(|| {
-            ThreadPoolBuilder::new().num_threads(case.threads).build().expect("a thread pool")
-        });
-        let (seconds, peak_rate) = (f64::INFINITY, 0.0);
-        Self { case: case.clone(), backward, pool, seconds, peak_rate, peak_bytes: None }
+/// The yardstick comes first, whether or not it was asked for.
+fn chosen(names: &[String]) -> Result<Vec<Case>> {
+    let all = cases::all();
+    if names.is_empty() {
+        return Ok(all);
     }
-
-    fn arguments(&self) -> Arguments {
-        let plain = self.case.arguments().expect("the arguments");
-        if self.backward { workload::track(plain).expect("variables") } else { plain }
-    }
-
-    /// Measures the peak and then `steps` steps. Keeps the best of each, and returns the steps' total.
-    fn sample(&mut self, arguments: &Arguments, steps: u64) -> Duration {
-        let Self { case, pool, seconds, peak_rate, .. } = self;
-        let mut timed_step = || {
-            let start = Instant::now();
-            black_box(workload::step(case.op, arguments, &case.options()).expect("a step"));
-            let elapsed = start.elapsed();
-            *seconds = seconds.min(elapsed.as_secs_f64());
-            elapsed
+    let mut chosen = vec![all[0].clone()];
+    for name in names.iter().filter(|name| *name != YARDSTICK) {
+        let matches = |case: &&Case| match name.strip_suffix('*') {
+            Some(prefix) => case.name.starts_with(prefix),
+            None => case.name == *name,
         };
-        let mut sample = || {
-            *peak_rate = (0..3).map(|_| peak::measure(case.simd)).fold(*peak_rate, f64::max);
-            (0..steps).map(|_| timed_step()).sum()
-        };
-        match pool {
-            Some(pool) => pool.install(sample),
-            None => sample(),
+        if all.iter().any(|case| matches(&case)) {
+            chosen.extend(all[1..].iter().filter(matches).cloned());
+        } else {
+            let known = || all.iter().map(|case| &*case.name).collect::<Vec<_>>().join(", ");
+            let shape = name.parse().with_context(|| format!("'{name}' is none of {}", known()))?;
+            chosen.push(Case::new(name, shape));
         }
     }
+    Ok(chosen)
 }
 
-/// `None` if the command line's filter leaves the case out.
-fn measure(criterion: &mut Criterion, case: &Case, backward: bool) -> Option<Reading> {
-    let (mut reading, mut arguments) = (Reading::new(case, backward), None);
-    let mut group = criterion.benchmark_group(case.name);
-    group.sampling_mode(SamplingMode::Flat).throughput(Throughput::Elements(case.terms() as u64));
-    group.bench_function(if backward { "with-backward" } else { "forward" }, |bencher| {
-        let arguments = &*arguments.get_or_insert_with(|| {
-            let arguments = reading.arguments();
-            memory::reset_peak();
-            arguments
-        });
-        bencher.iter_custom(|steps| reading.sample(arguments, steps));
-    });
-    group.finish();
-    arguments.map(|_| Reading { peak_bytes: memory::peak_bytes(), ..reading })
-}
-
-fn take_turns(readings: &mut [Reading]) {
-    let quick = readings.iter_mut().filter(|reading| reading.seconds < QUICK);
-    let mut quick: Vec<_> = quick.map(|reading| (reading.arguments(), reading)).collect();
-    for _ in 0..TURNS {
-        for (arguments, reading) in &mut quick {
-            // The first step of a turn finds the caches full of another case.
-            reading.sample(arguments, if reading.seconds < 0.1 { 3 } else { 1 });
-        }
-    }
-}
-
-fn print_table(readings: &[Reading]) {
-    println!("\n| case | pass | best time | slots | relative time | peak memory | peak rate |");
-    println!("|---|---|--:|--:|--:|--:|--:|");
+fn print_table(readings: &[Reading], simd: Simd) {
+    let peak_rate = readings.iter().map(|reading| reading.peak_rate).fold(0.0, f64::max);
+    let threads = rayon::current_num_threads();
+    println!("{threads} × {simd}, at a peak of {:.0} G multiply-adds a second\n", peak_rate / 1e9);
+    println!(
+        "| case | forward | slots | × {YARDSTICK} | own step | slots | × {YARDSTICK} | with autograd | slots \
+         | × {YARDSTICK} | own memory |\n|---{}|",
+        "|--:".repeat(10)
+    );
+    let slots = |reading: &Reading, pass: usize| {
+        peak_rate * reading.seconds[pass] / reading.case.shape.terms() as f64
+    };
     for reading in readings {
-        let Reading { case, backward, seconds, peak_rate, peak_bytes, .. } = reading;
-        let base = readings
-            .iter()
-            .find(|base| Some(base.case.name) == case.against && base.backward == *backward);
+        print!("| {} |", reading.case.name);
+        for (pass, &seconds) in reading.seconds.iter().enumerate() {
+            let (slots, yardstick) = (slots(reading, pass), slots(&readings[0], pass));
+            match Duration::try_from_secs_f64(seconds) {
+                Ok(time) => print!(" {time:.2?} | {slots:.1} | {:.2} |", slots / yardstick),
+                Err(_) => print!(" | | |"),
+            }
+        }
         println!(
-            "| {} | {} | {:.1?} | {:.1} | {} | {} | {:.0} G/s, {} × {} |",
-            case.name,
-            if *backward { "with backward" } else { "forward" },
-            Duration::from_secs_f64(*seconds),
-            peak_rate * seconds / case.terms() as f64,
-            base.map_or(String::new(), |base| format!(
-                "{:.2}× {}",
-                seconds / base.seconds,
-                base.case.name
-            )),
-            peak_bytes.map_or(String::new(), |bytes| format!("{:.0} MB", bytes / 1e6)),
-            peak_rate / 1e9,
-            case.threads,
-            case.simd,
+            " {} |",
+            reading.extra_bytes.map_or(String::new(), |bytes| format!("{:.0} MB", bytes / 1e6))
         );
     }
 }
 
-fn main() {
-    let mut criterion = Criterion::default()
-        .sample_size(10)
-        .warm_up_time(Duration::from_millis(200))
-        .measurement_time(Duration::from_secs(1))
-        .nresamples(5_000)
-        .configure_from_args();
-    let mut readings = Vec::new();
-    for case in cases::all() {
-        readings.extend(
-            [false, true]
-                .map(|backward| measure(&mut criterion, &case, backward))
-                .into_iter()
-                .flatten(),
-        );
+fn main() -> Result<()> {
+    let cli = Cli::parse();
+    let available = Simd::available();
+    let simd = available
+        .iter()
+        .find(|simd| cli.simd.as_ref().is_none_or(|name| *name == simd.to_string()));
+    let names: Vec<String> = available.iter().map(Simd::to_string).collect();
+    let simd =
+        *simd.with_context(|| format!("--simd is {:?}, expected one of {names:?}", cli.simd))?;
+    let passes = &[Pass::Forward, Pass::Own, Pass::Autograd][..3 - usize::from(cli.no_autograd)];
+    let method = Method { simd, passes, cpu_time: cli.cpu_time };
+
+    let mut readings: Vec<Reading> = chosen(&cli.cases)?.into_iter().map(Reading::new).collect();
+    let (mut in_turns, mut alone) = (Vec::new(), Vec::new());
+    for reading in &mut readings {
+        let cost =
+            if reading.case.op == Op::Composed { 100 } else { 1 } * reading.case.shape.terms();
+        if cost > MOST_TERMS_IN_TURNS {
+            alone.push(reading);
+        } else {
+            in_turns.push((
+                reading.load(simd)?,
+                if cost > MOST_TERMS_REPEATED { 1 } else { 3 },
+                reading,
+            ));
+        }
     }
-    criterion.final_summary();
-    take_turns(&mut readings);
-    print_table(&readings);
+    for _ in 0..cli.turns {
+        for (loaded, repeats, reading) in &mut in_turns {
+            reading.take_turn(loaded, method, *repeats)?;
+        }
+    }
+    drop(in_turns);
+    for reading in alone {
+        reading.take_turn(&reading.load(simd)?, method, cli.turns.div_ceil(10).into())?;
+    }
+    print_table(&readings, simd);
+    Ok(())
 }

@@ -108,7 +108,7 @@ impl Node {
 
 macro_rules! custom_op {
     ($trait:ident -> $gradients:ty; $first:ident $(, $other:ident)*) => {
-        #[allow(unused_variables)]
+        #[allow(unused_variables, clippy::double_parens)]
         impl $trait for Node {
             fn name(&self) -> &'static str {
                 "logsumexp"

@@ -2,7 +2,6 @@
 
 pub(crate) mod adam;
 pub(crate) mod graph;
-mod im2col;
 pub(crate) mod layers;
 
 use candle_core::{Device, Result, Tensor};
@@ -15,9 +14,6 @@ use crate::problem::{Forward, Gradients, Needs, Operands, Problem};
 /// With `keep`, also returns what [`backward`] needs.
 pub(crate) fn forward(problem: &Problem, operands: &Operands, keep: bool) -> Result<Forward> {
     let _range = nvtx::range(Phase::Forward, problem);
-    if let Some(window) = problem.window.filter(|_| operands.lower.device().is_cpu()) {
-        return im2col::Chunks::new(problem, window, operands).forward(keep);
-    }
     match operands.lower.device() {
         Device::Cpu => cpu::forward(problem, operands, keep),
         #[cfg(feature = "cuda")]
@@ -35,9 +31,6 @@ pub(crate) fn backward(
     needs: Needs,
 ) -> Result<Gradients> {
     let _range = nvtx::range(Phase::Backward, problem);
-    if let Some(window) = problem.window.filter(|_| operands.lower.device().is_cpu()) {
-        return im2col::Chunks::new(problem, window, operands).backward(saved, grad, needs);
-    }
     match operands.lower.device() {
         Device::Cpu => cpu::backward(problem, operands, saved, grad, needs),
         #[cfg(feature = "cuda")]

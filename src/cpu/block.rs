@@ -5,11 +5,14 @@ use std::ops::Range;
 use num_traits::Zero;
 
 use super::matrix::{Steps, copy};
+use super::memory::prefetch;
 use super::simd::vectorised;
 use super::sink::Sink;
 use super::source::Source;
 use super::vector::Vector;
 use crate::problem::Problem;
+
+const SAMPLES_AHEAD: usize = 8;
 
 /// Some channels of a tensor that has `total`.
 #[derive(Clone)]
@@ -32,24 +35,14 @@ pub(super) struct Strides {
     pub channel: usize,
 }
 
-/// One element of a tile.
-#[derive(Clone, Copy)]
-pub(super) struct Lane {
-    /// 0 for the lower end or a point, 1 for the upper end.
-    pub end: usize,
-    pub sample: usize,
-    pub position: usize,
-}
-
 /// Data passes between a tensor and tiles through a *stage*, `[end][sample][channel][position]`,
 /// so that the tensor is read and written in long runs.
 pub(super) struct Block {
     pub samples: Range<usize>,
     /// The block's share of the `positions`.
-    span: Range<usize>,
+    pub span: Range<usize>,
     positions: usize,
     ends: usize,
-    half: usize,
     pub tiles: usize,
 }
 
@@ -58,27 +51,11 @@ impl Block {
     pub fn new(problem: &Problem, samples: Range<usize>, span: Range<usize>, half: usize) -> Self {
         let Problem { positions, ends, .. } = *problem;
         let tiles = (samples.len() * span.len() * ends).div_ceil(2 * half);
-        Self { samples, span, positions, ends, half, tiles }
+        Self { samples, span, positions, ends, tiles }
     }
 
-    fn columns(&self) -> usize {
+    pub fn columns(&self) -> usize {
         self.samples.len() * self.span.len()
-    }
-
-    /// The end and the column of element `element` of one channel, counted across its tiles.
-    fn locate(&self, element: usize) -> (usize, usize) {
-        let half = element / self.half;
-        (half % self.ends, half / self.ends * self.half + element % self.half)
-    }
-
-    /// What element `element` of one channel stands for, unless it only pads the last tile.
-    pub fn lane(&self, element: usize) -> Option<Lane> {
-        let (end, column) = self.locate(element);
-        (column < self.columns()).then(|| Lane {
-            end,
-            sample: self.samples.start + column / self.span.len(),
-            position: self.span.start + column % self.span.len(),
-        })
     }
 
     /// Each contiguous run: its start in the tensor, and its place in one end's stage.
@@ -95,30 +72,40 @@ impl Block {
     /// Calls `visit` with the pieces that make up the tiles: where each starts in the stage, its
     /// steps there, where it starts in the tiles, and its number of columns.
     #[inline(always)]
-    fn for_each_piece(
+    fn for_each_piece<V: Vector>(
         &self,
         channels: usize,
         strides: Strides,
         mut visit: impl FnMut(usize, Steps, usize, usize),
     ) {
-        let span = self.span.len();
-        let steps = Steps { column: if span == 1 { channels } else { 1 }, channel: span };
-        for half in 0..2 * self.tiles {
-            let (end, first) = self.locate(half * self.half);
-            let (mut column, last) = (first, self.columns().min(first + self.half));
-            while column < last {
-                let (sample, position) = (column / span, column % span);
-                let len =
-                    if span == 1 { last - column } else { (last - column).min(span - position) };
-                let staged = (end * self.samples.len() + sample) * channels * span + position;
-                visit(staged, steps, self.start_of(half, strides) + column - first, len);
-                column += len;
+        let (span, half) = (self.span.len(), V::TILE / 2);
+        // The columns that are evenly spaced in the stage: one sample's, or with one position all.
+        let (step, stretch, stretches) = if span == 1 {
+            (channels, self.samples.len(), 1)
+        } else {
+            (1, span, self.samples.len())
+        };
+        let steps = Steps { column: step, channel: span };
+        for end in 0..self.ends {
+            for number in 0..stretches {
+                let first_staged = (end * self.samples.len() + number) * channels * span;
+                let mut done = 0;
+                while done < stretch {
+                    let column = number * stretch + done;
+                    let len = (stretch - done).min(half - column % half);
+                    let tiled = self.start_of::<V>(end, column / half, strides) + column % half;
+                    visit(first_staged + done * step, steps, tiled, len);
+                    done += len;
+                }
             }
         }
     }
 
-    fn start_of(&self, half: usize, strides: Strides) -> usize {
-        half / 2 * strides.tile + half % 2 * self.half
+    /// Where the tiles hold half-tile `number` of one end's columns, for the first channel.
+    #[inline(always)]
+    pub fn start_of<V: Vector>(&self, end: usize, number: usize, strides: Strides) -> usize {
+        let half = number * self.ends + end;
+        half / 2 * strides.tile + half % 2 * (V::TILE / 2)
     }
 
     /// Reads `channels` of each end into `tiles`, padded with zeros. An end is a source and the
@@ -132,11 +119,10 @@ impl Block {
         (tiles, strides): (&mut [V::Real], Strides),
     ) {
         let count = channels.range.len();
-        if self.columns() * self.ends < 2 * self.half * self.tiles {
-            let last_tile = self.start_of(2 * self.tiles - 2, strides);
+        if self.columns() * self.ends < V::TILE * self.tiles {
+            let last_tile = (self.tiles - 1) * strides.tile;
             for channel in 0..count {
-                tiles[last_tile + channel * strides.channel..][..2 * self.half]
-                    .fill(V::Real::zero());
+                tiles[last_tile + channel * strides.channel..][..V::TILE].fill(V::Real::zero());
             }
         }
         let steps = Steps { column: 1, channel: strides.channel };
@@ -147,10 +133,16 @@ impl Block {
                 let stages = stage.chunks_mut(self.columns() * count);
                 for ((source, first), stage) in ends[..self.ends].iter().zip(stages) {
                     for (start, run) in self.runs(channels) {
+                        if self.positions == 1 {
+                            // Short runs, far apart, which hardware does not foresee.
+                            prefetch(
+                                source.bytes(first + start + SAMPLES_AHEAD * channels.total, count),
+                            );
+                        }
                         source.read(first + start, &mut stage[run]);
                     }
                 }
-                self.for_each_piece(
+                self.for_each_piece::<V>(
                     count,
                     strides,
                     #[inline(always)]
@@ -177,7 +169,7 @@ impl Block {
             isa,
             #[inline(always)]
             || {
-                self.for_each_piece(
+                self.for_each_piece::<V>(
                     channels,
                     strides,
                     #[inline(always)]

@@ -1,10 +1,14 @@
 //! What every task of one call shares, and how tasks meet threads.
 
+use std::ops::Range;
 use std::sync::{Mutex, OnceLock, PoisonError};
 
 use candle_core::Result;
 use num_traits::{Float, One};
 
+use super::block::{Block, Channels, Strides};
+use super::im2col;
+use super::memory::prefetch;
 use super::real::Real;
 use super::source::Source;
 use super::tiling::Tiling;
@@ -13,6 +17,9 @@ use crate::problem::Problem;
 
 /// Under this many terms, waking another thread costs more than it saves.
 const PARALLEL_TERMS: usize = 1 << 17;
+const TASKS_PER_THREAD: usize = 4;
+/// The most small tasks that a thread takes from the queue at once.
+const LARGEST_BATCH: usize = 32;
 
 /// The op's tensors. For the point op, both ends of `x` are the same.
 pub(super) struct Arguments<'a> {
@@ -25,8 +32,8 @@ impl Arguments<'_> {
     /// The kernels read short runs from many rows, a pattern that hardware does not foresee.
     #[inline(always)]
     pub fn prefetch_row(&self, start: usize, len: usize) {
-        self.weight.prefetch(start, len);
-        self.bias.prefetch(start, len);
+        prefetch(self.weight.bytes(start, len));
+        prefetch(self.bias.bytes(start, len));
     }
 }
 
@@ -37,15 +44,12 @@ pub(super) struct Call<'a, V: Vector> {
     pub tiling: Tiling,
     /// `1 / t`.
     pub scale: V::Real,
-    /// The bias that stands in for any that masks its term. It keeps infinities out of the kernels.
+    /// The bias that stands in for any that masks its term. It keeps infinities out of the single pass.
     pub mask: V::Real,
     pub threads: usize,
 }
 
 impl<'a, V: Vector> Call<'a, V> {
-    /// The least `bias / t` that the kernels see: below anything that an accepted sum can notice.
-    pub const MASKED: f64 = -4.0 * V::Real::TERM_LIMIT;
-
     pub fn new(isa: V::Isa, problem: &'a Problem, arguments: &'a Arguments<'a>) -> Self {
         let temperature = problem.options.temperature;
         let tiling = Tiling::new::<V>(problem);
@@ -58,7 +62,7 @@ impl<'a, V: Vector> Call<'a, V> {
             arguments,
             tiling,
             scale: V::Real::of(1.0 / temperature),
-            mask: V::Real::of(Self::MASKED * temperature),
+            mask: V::Real::of(V::Real::MASKED * temperature),
             threads: if padded_terms < PARALLEL_TERMS { 1 } else { rayon::current_num_threads() },
         }
     }
@@ -68,7 +72,7 @@ impl<'a, V: Vector> Call<'a, V> {
         !self.scale.is_one()
     }
 
-    /// False for a temperature so large that a term within the kernels' limit could overflow.
+    /// False for a temperature so large that a term within the single pass's limit could overflow.
     pub fn terms_fit(&self) -> bool {
         (self.mask + self.mask).is_finite()
     }
@@ -86,25 +90,78 @@ impl<'a, V: Vector> Call<'a, V> {
     #[inline(always)]
     pub fn finite_bias(&self, bias: V) -> V {
         let scaled = bias * V::splat(self.isa, self.scale);
-        scaled.if_at_most(V::constant(self.isa, Self::MASKED), V::splat(self.isa, self.mask), bias)
+        scaled.if_at_most(
+            V::constant(self.isa, V::Real::MASKED),
+            V::splat(self.isa, self.mask),
+            bias,
+        )
+    }
+
+    /// Whether lanes run along a row's inputs, since too few samples would leave a tile mostly padding.
+    pub fn runs_along_rows(&self) -> bool {
+        let Problem { batch, ends, inputs, positions, window, .. } = *self.problem;
+        // In lanes. Each output also costs about two tiles, to sum across them.
+        let along_rows =
+            (batch * ends).saturating_mul(inputs.next_multiple_of(V::TILE) + 2 * V::TILE);
+        positions == 1
+            && window.is_none()
+            && 2 * batch * ends <= V::TILE
+            && along_rows < inputs.saturating_mul(V::TILE) / 4 * 3
+    }
+
+    /// Reads `inputs` of `group` for one block into `tiles`, padded with zeros.
+    pub fn pack_x(
+        &self,
+        block: &Block,
+        (group, inputs): (usize, &Range<usize>),
+        stage: &mut [V::Real],
+        tiles: (&mut [V::Real], Strides),
+    ) {
+        let problem = self.problem;
+        if let Some(window) = &problem.window {
+            return im2col::pack(self, window, block, (group, inputs), tiles);
+        }
+        let channels = Channels::in_group(group, problem.groups, problem.inputs, inputs);
+        block.pack::<V>(self.isa, self.arguments.x.map(|end| (end, 0)), &channels, stage, tiles);
+    }
+
+    /// The working memory that [`pack_x`](Self::pack_x) needs for so many inputs.
+    pub fn stage_len(&self, inputs: usize) -> usize {
+        if self.problem.window.is_some() { 0 } else { inputs * self.tiling.width() }
+    }
+
+    /// How many tasks keep the threads evenly busy.
+    pub fn wanted_tasks(&self) -> usize {
+        if self.threads == 1 { 1 } else { TASKS_PER_THREAD * self.threads }
     }
 
     /// Runs `task` on each item, with help from the ambient rayon pool unless the call is small.
-    /// The caller works too, since it is awake already.
-    pub fn for_each<T: Send>(
+    /// Each thread makes one workspace. The caller works too, since it is awake already.
+    pub fn for_each<T, W>(
         &self,
-        items: Vec<T>,
-        task: impl Fn(T) -> Result<()> + Sync,
+        items: impl ExactSizeIterator<Item = T> + Send,
+        workspace: impl Fn() -> Result<W> + Sync,
+        task: impl Fn(&mut W, T) + Sync,
     ) -> Result<()> {
         let helpers = self.threads.min(items.len()).saturating_sub(1);
         if helpers == 0 {
-            return items.into_iter().try_for_each(task);
+            let mut workspace = workspace()?;
+            items.for_each(|item| task(&mut workspace, item));
+            return Ok(());
         }
-        let (queue, failure) = (Mutex::new(items.into_iter()), OnceLock::new());
-        let next = || queue.lock().unwrap_or_else(PoisonError::into_inner).next();
+        let batch_len = (items.len() / self.threads / LARGEST_BATCH).clamp(1, LARGEST_BATCH);
+        let (queue, failure) = (Mutex::new(items), OnceLock::new());
+        let next_batch = || {
+            let mut queue = queue.lock().unwrap_or_else(PoisonError::into_inner);
+            Some(queue.by_ref().take(batch_len).collect::<Vec<_>>())
+                .filter(|batch| !batch.is_empty())
+        };
         let work = || {
-            if let Err(error) = std::iter::from_fn(next).try_for_each(&task) {
-                failure.get_or_init(|| error);
+            let mut items = std::iter::from_fn(next_batch).flatten().peekable();
+            match items.peek().map(|_| workspace()) {
+                Some(Ok(mut workspace)) => items.for_each(|item| task(&mut workspace, item)),
+                Some(Err(error)) => drop(failure.set(error)),
+                None => {}
             }
         };
         rayon::in_place_scope(|scope| {
@@ -115,9 +172,25 @@ impl<'a, V: Vector> Call<'a, V> {
     }
 
     /// The elements that forward saves for one output channel of one block: for each tile, a tile
-    /// of shifts and then a tile of sums. The whole is `[group][block][output]` of these.
+    /// of offsets and then a tile of sums. The whole is `[rank][output]` of these; see [`Tiling::rank`].
+    ///
+    /// After the single pass a sum is from 1 to 2. After two passes it is negated, or 0 if the output
+    /// is infinite, or NaN.
     pub fn saved_row(&self) -> usize {
         2 * self.tiling.width()
+    }
+
+    /// For the two saved tiles at the start of `saved`.
+    #[inline(always)]
+    pub fn took_two_passes(saved: &[V::Real]) -> bool {
+        let is_single_pass = saved[V::TILE] >= V::Real::one();
+        !is_single_pass
+    }
+
+    /// Where some rows of one block of one group are saved.
+    pub fn saved_rows(&self, group: usize, block: usize, rows: &Range<usize>) -> Range<usize> {
+        let first = self.tiling.rank(group, block) * self.problem.outputs;
+        (first + rows.start) * self.saved_row()..(first + rows.end) * self.saved_row()
     }
 
     pub fn saved_len(&self) -> usize {

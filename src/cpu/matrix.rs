@@ -1,5 +1,6 @@
 //! Copies a small matrix of columns by channels between two layouts.
 
+use super::runs::copy_run;
 use super::vector::Vector;
 
 /// The most lanes of any vector.
@@ -24,7 +25,7 @@ pub(super) fn copy<V: Vector>(
         (1, 1) => {
             for channel in 0..channels {
                 let source = &source[channel * from.channel..][..columns];
-                copy_run::<V>(isa, source, &mut target[channel * to.channel..][..columns]);
+                copy_run(source, &mut target[channel * to.channel..][..columns]);
             }
             return;
         }
@@ -32,17 +33,6 @@ pub(super) fn copy<V: Vector>(
         _ => ([from.column, to.channel], [columns, channels]),
     };
     transpose::<V>(isa, source, target, steps, sides);
-}
-
-/// Most runs are half a tile, too short to pay for a call to `memcpy`.
-#[inline(always)]
-fn copy_run<V: Vector>(isa: V::Isa, source: &[V::Real], target: &mut [V::Real]) {
-    if source.len() == 2 * V::LANES {
-        V::load(isa, source).store(target);
-        V::load(isa, &source[V::LANES..]).store(&mut target[V::LANES..]);
-    } else {
-        target.copy_from_slice(source);
-    }
 }
 
 /// Row `r` of `source` becomes column `r` of `target`: squares in registers, then what they leave.

@@ -1,24 +1,26 @@
 //! Allocation that fails with an error, where `vec!` would abort, and cache lines.
 
+use std::alloc::{Layout, alloc_zeroed};
 use std::hint::black_box;
 use std::sync::Once;
 
+use bytemuck::Pod;
 use candle_core::Result;
-use num_traits::Zero;
-use rayon::prelude::*;
 
 use crate::error::refuse;
 
 const CACHE_LINE: usize = 64;
-/// From this many bytes up, page faults cost enough to be worth sharing among the threads.
-const PARALLEL_FILL: usize = 1 << 23;
+
+fn out_of_memory<T, R>(what: &str, len: usize) -> Result<R> {
+    let bytes = len.saturating_mul(size_of::<T>());
+    refuse!("out of memory: cannot allocate {bytes} bytes for {what}; split the batch")
+}
 
 /// An empty vector with room for `len` elements.
 pub(super) fn reserve<T>(what: &str, len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     if values.try_reserve_exact(len).is_err() {
-        let bytes = len.saturating_mul(size_of::<T>());
-        refuse!("out of memory: cannot allocate {bytes} bytes for {what}; split the batch");
+        return out_of_memory::<T, _>(what, len);
     }
     Ok(values)
 }
@@ -33,44 +35,82 @@ fn keep_freed_memory() {
     }
 }
 
-pub(super) fn zeros<T: Zero + Clone + Send>(what: &str, len: usize) -> Result<Vec<T>> {
+/// Large blocks come from the system already zeroed, and are first touched by the tasks that fill them.
+pub(super) fn zeros<T: Pod>(what: &str, len: usize) -> Result<Vec<T>> {
     keep_freed_memory();
-    let mut values = reserve(what, len)?;
-    if len * size_of::<T>() < PARALLEL_FILL {
-        values.resize(len, T::zero());
-    } else {
-        values.par_extend(rayon::iter::repeat_n(T::zero(), len));
+    let layout = match Layout::array::<T>(len) {
+        Ok(layout) if layout.size() == 0 => return Ok(vec![T::zeroed(); len]),
+        Ok(layout) => layout,
+        Err(_) => return out_of_memory::<T, _>(what, len),
+    };
+    // SAFETY: the layout is not empty.
+    let start = unsafe { alloc_zeroed(layout) };
+    if start.is_null() {
+        return out_of_memory::<T, _>(what, len);
     }
-    Ok(values)
+    ask_for_huge_pages(start, layout.size());
+    // SAFETY: the global allocator gave this memory for `len` of `T`, and zero bits are a `Pod`.
+    Ok(unsafe { Vec::from_raw_parts(start.cast(), len, len) })
+}
+
+/// Room for `len` zeros, and where in it they start on a cache line.
+pub(super) fn aligned_zeros<T: Pod>(what: &str, len: usize) -> Result<(Vec<T>, usize)> {
+    let spare = if len == 0 { 0 } else { CACHE_LINE / size_of::<T>() };
+    let values: Vec<T> = zeros(what, len.saturating_add(spare))?;
+    let start = values.as_ptr().align_offset(CACHE_LINE).min(spare);
+    Ok((values, start))
+}
+
+/// With 4 KiB pages, faulting in a large result can take longer than computing it. This is a hint
+/// about one block of ours, and changes nothing else in the process.
+#[cfg(target_os = "linux")]
+fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = start.align_offset(HUGE_PAGE);
+    let whole_pages = bytes.saturating_sub(skipped) / HUGE_PAGE;
+    if whole_pages > 0 {
+        // SAFETY: the range lies within the block, and this advice leaves its contents as they are.
+        unsafe {
+            libc::madvise(start.add(skipped).cast(), whole_pages * HUGE_PAGE, libc::MADV_HUGEPAGE)
+        };
+    }
+}
+
+#[cfg(not(target_os = "linux"))]
+fn ask_for_huge_pages(_: *mut u8, _: usize) {}
+
+#[inline(always)]
+pub(super) fn prefetch(bytes: &[u8]) {
+    if !bytes.is_empty() {
+        prefetch_at(bytes.as_ptr().addr(), bytes.len());
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
 #[inline(always)]
-pub(super) fn prefetch<T>(values: &[T]) {
+pub(super) fn prefetch_at(address: usize, bytes: usize) {
     use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
 
-    for line in values.chunks(CACHE_LINE / size_of::<T>()) {
+    for line in address / CACHE_LINE..(address + bytes).div_ceil(CACHE_LINE) {
         // SAFETY: every x86-64 processor has SSE, and a prefetch changes nothing but the cache.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(line.as_ptr().cast()) };
+        unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(line * CACHE_LINE)) };
     }
 }
 
 /// Stable Rust has no prefetch here.
 #[cfg(not(target_arch = "x86_64"))]
-pub(super) fn prefetch<T>(_: &[T]) {}
+pub(super) fn prefetch_at(_: usize, _: usize) {}
 
-/// Zeroed working memory for one task: `N` buffers in one allocation.
+/// Zeroed working memory for one thread: `N` buffers in one allocation.
 pub(super) struct Scratch<T, const N: usize> {
     memory: Vec<T>,
     lens: [usize; N],
 }
 
-impl<T: Zero + Clone, const N: usize> Scratch<T, N> {
+impl<T: Pod, const N: usize> Scratch<T, N> {
     pub fn new(lens: [usize; N]) -> Result<Self> {
         let total = lens.iter().fold(0usize, |total, len| total.saturating_add(len + CACHE_LINE));
-        let mut memory = reserve("working memory", total)?;
-        memory.resize(total, T::zero());
-        Ok(Self { memory, lens })
+        Ok(Self { memory: zeros("working memory", total)?, lens })
     }
 
     /// Each buffer starts on a cache line, so that no vector straddles two.

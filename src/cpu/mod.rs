@@ -1,36 +1,39 @@
 //! The CPU back end: one generic source for every instruction set. `docs/cpu.md` has the design.
 
 pub(crate) mod adam;
+mod avx512;
 mod backward;
 mod block;
 mod call;
-mod careful;
 mod exp2;
 mod forward;
 mod halves;
+mod im2col;
 pub(crate) mod layers;
 mod matrix;
 mod memory;
-pub(crate) mod patches;
-mod permute;
 mod real;
+mod runs;
 mod simd;
 mod sink;
 mod source;
 mod tiling;
+mod two_pass;
 mod vector;
 
-use candle_core::{DType, Device, Result, Storage, Tensor, WithDType};
+use candle_core::{DType, Result, Storage, Tensor, WithDType};
 
 use crate::error::refuse;
 use crate::problem::{Forward, Gradients, Locks, Needs, Operands, Problem};
 use crate::simd::{WithIsa, dispatch};
 use call::{Arguments, Call};
+use exp2::Exp2;
 pub(crate) use sink::allocate;
 use source::Source;
 use vector::{Doubles, Singles, Vector};
 
-/// A shorter row's tolerance is too tight for the f32 polynomial, so it is computed in f64.
+/// A shorter row's tolerance is too tight for the f32 polynomial, so it is computed in f64. The
+/// exponential with a table is accurate enough.
 const SHORTEST_SINGLE_ROW: usize = 4;
 
 pub(crate) fn forward(problem: &Problem, operands: &Operands, keep: bool) -> Result<Forward> {
@@ -62,8 +65,6 @@ impl Pass for ForwardPass {
 
     fn run<V: Vector>(self, call: &Call<V>) -> Result<Forward> {
         let (output, saved) = forward::run(call, self.keep)?;
-        let len = saved.len();
-        let saved = self.keep.then(|| Tensor::from_vec(saved, len, &Device::Cpu)).transpose()?;
         Ok(Forward { output: Storage::Cpu(output), saved })
     }
 }
@@ -78,6 +79,7 @@ impl Pass for BackwardPass<'_> {
     type Output = Gradients;
 
     fn run<V: Vector>(self, call: &Call<V>) -> Result<Gradients> {
+        // Neither can share a storage with an operand, or have a writer.
         let [saved, grad] = [self.saved, self.grad].map(|tensor| tensor.storage_and_layout().0);
         let Storage::Cpu(saved) = &*saved else {
             refuse!("internal error: forward did not run on the CPU");
@@ -118,7 +120,8 @@ impl<P: Pass> WithIsa for Launch<'_, P> {
 
     fn run<S: pulp::Simd>(self, isa: S) -> Self::Output {
         let Self { problem, arguments, pass } = self;
-        if problem.dtype == DType::F64 || problem.inputs < SHORTEST_SINGLE_ROW {
+        let is_short = problem.inputs < SHORTEST_SINGLE_ROW && !Exp2::<Singles<S>>::HAS_TABLE;
+        if problem.dtype == DType::F64 || is_short {
             pass.run(&Call::<Doubles<S>>::new(isa, problem, arguments))
         } else {
             pass.run(&Call::<Singles<S>>::new(isa, problem, arguments))
@@ -128,6 +131,8 @@ impl<P: Pass> WithIsa for Launch<'_, P> {
 
 #[cfg(test)]
 mod tests {
+    use candle_core::Device;
+
     use super::*;
     use crate::Options;
     use crate::problem::untracked;

@@ -1,19 +1,22 @@
 //! The two types that the kernels compute in.
 
+use bytemuck::Pod;
 use candle_core::WithDType;
 use half::{bf16, f16};
 use num_traits::Float;
 
 use super::halves;
 
-pub(super) trait Real: Float + WithDType + bytemuck::Pod {
+pub(super) trait Real: Float + WithDType + Pod {
     const MANTISSA_BITS: u32;
     const EXPONENT_BIAS: f64;
     /// Adding this rounds a number to an integer, which lands in the low bits of the mantissa.
     const ROUNDER: f64 = (3u64 << (Self::MANTISSA_BITS - 1)) as f64;
-    /// The vector kernels take terms up to this size, in units of the temperature. Far beyond it,
+    /// The single pass takes terms up to this size, in units of the temperature. Far beyond it,
     /// [`ROUNDER`](Self::ROUNDER) stops working.
     const TERM_LIMIT: f64 = (1u64 << (Self::MANTISSA_BITS - 4)) as f64;
+    /// The least `bias / t` that the single pass sees: too small to change any sum that it keeps.
+    const MASKED: f64 = -4.0 * Self::TERM_LIMIT;
     /// A polynomial for `2^f` on `|f| ≤ ½` that is exact at 0, lowest power first.
     const EXP2: &'static [f64];
     /// How many terms of the series for `log2` reach full precision.
@@ -96,9 +99,12 @@ impl Real for f64 {
     const LOG2_TERMS: usize = 16;
 }
 
-/// Rounds each value to nearest.
+/// Rounds each value to nearest. The slices have one length.
 #[inline(always)]
-pub(super) fn convert<A: WithDType, B: WithDType>(source: &[A], target: &mut [B]) {
+pub(super) fn convert<A: WithDType + Pod, B: WithDType + Pod>(source: &[A], target: &mut [B]) {
+    if A::DTYPE == B::DTYPE {
+        return target.copy_from_slice(bytemuck::cast_slice(source));
+    }
     for (target, source) in target.iter_mut().zip(source) {
         *target = B::from_f64(source.to_f64());
     }

@@ -5,7 +5,7 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 use candle_core::{CpuStorage, DType, Result};
 use half::{bf16, f16};
 
-use super::memory::zeros;
+use super::memory::{prefetch_at, zeros};
 use super::real::{Real, convert};
 
 /// Short enough that two threads seldom want the same lock.
@@ -18,7 +18,12 @@ enum Segment<'a> {
     F64(&'a mut [f64]),
 }
 
-pub(super) struct Sink<'a>(Vec<Mutex<Segment<'a>>>);
+pub(super) struct Sink<'a> {
+    segments: Vec<Mutex<Segment<'a>>>,
+    /// Of the first element, for prefetching.
+    address: usize,
+    element_bytes: usize,
+}
 
 /// Zeros of a float dtype, or an error that names `what` if there is no room.
 pub(crate) fn allocate(what: &str, dtype: DType, len: usize) -> Result<CpuStorage> {
@@ -33,7 +38,12 @@ pub(crate) fn allocate(what: &str, dtype: DType, len: usize) -> Result<CpuStorag
 impl<'a> Sink<'a> {
     pub fn new(storage: &'a mut CpuStorage) -> Self {
         fn split<'a, T>(values: &'a mut [T], wrap: fn(&'a mut [T]) -> Segment<'a>) -> Sink<'a> {
-            Sink(values.chunks_mut(SEGMENT).map(wrap).map(Mutex::new).collect())
+            let (address, element_bytes) = (values.as_ptr().addr(), size_of::<T>());
+            Sink {
+                segments: values.chunks_mut(SEGMENT).map(wrap).map(Mutex::new).collect(),
+                address,
+                element_bytes,
+            }
         }
         match storage {
             CpuStorage::F16(values) => split(values, Segment::F16),
@@ -42,6 +52,12 @@ impl<'a> Sink<'a> {
             CpuStorage::F64(values) => split(values, Segment::F64),
             _ => unreachable!("`allocate` makes only floats"),
         }
+    }
+
+    /// Releasing a lock waits for the writes before it, so ask for their lines well ahead.
+    #[inline(always)]
+    pub fn prefetch(&self, start: usize, len: usize) {
+        prefetch_at(self.address + start * self.element_bytes, len * self.element_bytes);
     }
 
     pub fn writer(&self) -> Writer<'_, 'a> {
@@ -63,8 +79,9 @@ impl Writer<'_, '_> {
             let (number, within) = (start / SEGMENT, start % SEGMENT);
             // One lock at a time, so that no two writers can wait for each other.
             self.held.take_if(|(held, _)| *held != number);
-            let lock =
-                || (number, self.sink.0[number].lock().unwrap_or_else(PoisonError::into_inner));
+            let lock = || {
+                (number, self.sink.segments[number].lock().unwrap_or_else(PoisonError::into_inner))
+            };
             let (part, rest) = values.split_at(values.len().min(SEGMENT - within));
             let run = within..within + part.len();
             match &mut *self.held.get_or_insert_with(lock).1 {

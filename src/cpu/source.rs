@@ -1,13 +1,13 @@
 //! Reads a tensor of any float dtype and layout, in row-major order.
 
 use std::borrow::Cow;
-use std::ops::Range;
 
-use candle_core::{CpuStorage, DType, Result, Storage, Tensor};
+use candle_core::{CpuStorage, DType, Result, Storage, Tensor, WithDType};
 use half::{bf16, f16};
 
-use super::memory::{prefetch, reserve};
+use super::memory::reserve;
 use super::real::{Real, convert};
+
 use crate::error::refuse;
 
 pub(super) enum Source<'a> {
@@ -41,40 +41,50 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// A run as it lies in memory; empty unless it is stored as `F`.
+    /// The elements as they lie in memory; none unless they are stored as `F`.
     #[inline(always)]
-    pub fn in_place<F: Real>(&self, run: Range<usize>) -> &[F] {
+    pub fn in_place<F: Real>(&self) -> &[F] {
         match (self, F::DTYPE) {
-            (Self::F32(values), DType::F32) => bytemuck::cast_slice(&values[run]),
-            (Self::F64(values), DType::F64) => bytemuck::cast_slice(&values[run]),
+            (Self::F32(values), DType::F32) => bytemuck::cast_slice(values),
+            (Self::F64(values), DType::F64) => bytemuck::cast_slice(values),
             _ => &[],
         }
     }
 
-    /// Asks for a run to be brought into the cache. One past the end is ignored.
+    /// A run as it lies in memory, for prefetching; empty if it passes the end.
     #[inline(always)]
-    pub fn prefetch(&self, start: usize, len: usize) {
+    pub fn bytes(&self, start: usize, len: usize) -> &[u8] {
         let run = start..start + len;
-        match self {
-            Self::F16(values) => values.get(run).map(prefetch),
-            Self::BF16(values) => values.get(run).map(prefetch),
-            Self::F32(values) => values.get(run).map(prefetch),
-            Self::F64(values) => values.get(run).map(prefetch),
+        let bytes = match self {
+            Self::F16(values) => values.get(run).map(bytemuck::cast_slice),
+            Self::BF16(values) => values.get(run).map(bytemuck::cast_slice),
+            Self::F32(values) => values.get(run).map(bytemuck::cast_slice),
+            Self::F64(values) => values.get(run).map(bytemuck::cast_slice),
         };
+        bytes.unwrap_or_default()
     }
 
-    #[inline]
-    pub fn get<F: Real>(&self, index: usize) -> F {
-        F::of(match self {
-            Self::F16(values) => values[index].to_f64(),
-            Self::BF16(values) => values[index].to_f64(),
-            Self::F32(values) => values[index].wide(),
-            Self::F64(values) => values[index],
-        })
+    /// Fills `target` with every `stride`th element from `start` on.
+    #[inline(always)]
+    pub fn read_strided<F: Real>(&self, start: usize, stride: usize, target: &mut [F]) {
+        match self {
+            _ if stride == 1 => self.read(start, target),
+            Self::F16(values) => gather(&values[start..], stride, target),
+            Self::BF16(values) => gather(&values[start..], stride, target),
+            Self::F32(values) => gather(&values[start..], stride, target),
+            Self::F64(values) => gather(&values[start..], stride, target),
+        }
     }
 }
 
-pub(super) fn row_major<'a, T: Copy>(tensor: &Tensor, values: &'a [T]) -> Result<Cow<'a, [T]>> {
+#[inline(always)]
+fn gather<T: WithDType, F: Real>(values: &[T], stride: usize, target: &mut [F]) {
+    for (k, target) in target.iter_mut().enumerate() {
+        *target = F::of(values[k * stride].to_f64());
+    }
+}
+
+fn row_major<'a, T: Copy>(tensor: &Tensor, values: &'a [T]) -> Result<Cow<'a, [T]>> {
     if tensor.elem_count() == 0 {
         return Ok(Cow::Borrowed(&[]));
     }

@@ -2,13 +2,22 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use bytemuck::{cast, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 
-use super::permute::{look_up, unzip};
+use super::avx512::{look_up, sixteenths_remainder, unzip};
 use super::real::Real;
 
 /// Four vectors that the kernels work on together, so that their latencies overlap.
 pub(super) type Tile<V> = [V; 4];
+
+/// A vector in memory, at any alignment. Hot loops walk slices of these, not chunks of numbers: the
+/// size is then in the type, and no bounds check depends on what the compiler chose to inline.
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[repr(C, packed)]
+pub(super) struct Unaligned<T>(T);
+
+/// A [`Tile`] in memory, by halves.
+pub(super) type StoredTile<V> = [[<V as Vector>::Stored; 2]; 2];
 
 /// Builds a [`Tile`] from an expression in its index. A macro, since a closure might not be inlined.
 macro_rules! tile {
@@ -52,15 +61,15 @@ pub(super) trait Vector:
 {
     type Isa: pulp::Simd;
     type Real: Real;
+    type Stored: Pod;
     const LANES: usize;
     /// The elements of a [`Tile`].
     const TILE: usize = 4 * Self::LANES;
 
     fn splat(isa: Self::Isa, value: Self::Real) -> Self;
-    /// Reads the start of `values`.
-    fn load(isa: Self::Isa, values: &[Self::Real]) -> Self;
-    /// Writes the start of `values`.
-    fn store(self, values: &mut [Self::Real]);
+    fn read(isa: Self::Isa, stored: &Self::Stored) -> Self;
+    fn stored(self) -> Self::Stored;
+
     /// `self · b + c`, rounded once on every machine.
     fn fused(self, b: Self, c: Self) -> Self;
     /// `self · b + c`, rounded once or twice, whichever is faster.
@@ -68,10 +77,14 @@ pub(super) trait Vector:
     fn abs(self) -> Self;
     /// Machines differ on NaN; keep it out.
     fn max(self, other: Self) -> Self;
+    /// [`max`](Self::max), but `floor` where `self` is NaN.
+    fn at_least(self, floor: Self) -> Self;
     /// [`max`](Self::max) for a positive `other`, on the integer pipes where they can do it.
     fn max_with_positive(self, other: Self) -> Self;
     /// `yes` in the lanes where `self ≤ limit`, and `no` in the others, those with NaN included.
     fn if_at_most(self, limit: Self, yes: Self, no: Self) -> Self;
+    /// The same where `self = other`.
+    fn if_equal(self, other: Self, yes: Self, no: Self) -> Self;
     fn sum(self) -> Self::Real;
     fn largest(self) -> Self::Real;
     /// For `ROUNDER + n`, the power of two with biased exponent `n`: 0 if `n` is.
@@ -79,14 +92,33 @@ pub(super) trait Vector:
     /// The same for `(ROUNDER + 16·n + j) / 16`, plus the bits of lane `j` of `table`. It is for
     /// vectors of 16 lanes only.
     fn power_with_table(self, table: Self) -> Self;
+    /// `self` less its nearest sixteenth, if one instruction gives that.
+    fn sixteenths_remainder(self) -> Option<Self>;
     /// The even lanes of `self` and then of `next`, and their odd lanes.
     fn unzip(self, next: Self) -> [Self; 2];
     /// A positive normal number's exponent, and its mantissa in `[1, 2)`.
     fn split(self) -> (Self, Self);
 
+    /// Reads the start of `values`.
+    #[inline(always)]
+    fn load(isa: Self::Isa, values: &[Self::Real]) -> Self {
+        Self::read(isa, &Self::vectors(&values[..Self::LANES])[0])
+    }
+
+    /// Writes the start of `values`.
+    #[inline(always)]
+    fn store(self, values: &mut [Self::Real]) {
+        Self::vectors_mut(&mut values[..Self::LANES])[0] = self.stored();
+    }
+
     #[inline(always)]
     fn constant(isa: Self::Isa, value: f64) -> Self {
         Self::splat(isa, Self::Real::of(value))
+    }
+
+    #[inline(always)]
+    fn if_at_least(self, limit: Self, yes: Self, no: Self) -> Self {
+        limit.if_at_most(self, yes, no)
     }
 
     /// The sums of neighbouring lanes: those of `self`, then those of `next`.
@@ -98,20 +130,42 @@ pub(super) trait Vector:
 
     #[inline(always)]
     fn load_tile(isa: Self::Isa, values: &[Self::Real]) -> Tile<Self> {
-        tile!(|j| Self::load(isa, &values[j * Self::LANES..]))
+        Self::read_tile(isa, &Self::tiles(&values[..Self::TILE])[0], 0)
     }
 
     #[inline(always)]
     fn store_tile(tile: Tile<Self>, values: &mut [Self::Real]) {
-        tile!(|j| tile[j].store(&mut values[j * Self::LANES..]));
+        let [a, b, c, d] = tile!(|j| tile[j].stored());
+        Self::tiles_mut(&mut values[..Self::TILE])[0] = [[a, b], [c, d]];
     }
 
-    /// Where vector `j` of a tile starts. A `flip` of 1 swaps the halves, so choosing an end of `x`
-    /// by a weight's sign costs only address arithmetic.
+    /// `values` is a whole number of vectors.
     #[inline(always)]
-    fn flipped_start(j: usize, flip: u8) -> usize {
-        let half = 2 * Self::LANES;
-        ((usize::from(flip & 1) * half) ^ (j / 2 * half)) + j % 2 * Self::LANES
+    fn vectors(values: &[Self::Real]) -> &[Self::Stored] {
+        cast_slice(values)
+    }
+
+    #[inline(always)]
+    fn vectors_mut(values: &mut [Self::Real]) -> &mut [Self::Stored] {
+        cast_slice_mut(values)
+    }
+
+    /// `values` is a whole number of tiles.
+    #[inline(always)]
+    fn tiles(values: &[Self::Real]) -> &[StoredTile<Self>] {
+        cast_slice(values)
+    }
+
+    #[inline(always)]
+    fn tiles_mut(values: &mut [Self::Real]) -> &mut [StoredTile<Self>] {
+        cast_slice_mut(values)
+    }
+
+    /// A `flip` of 1 swaps the halves, so choosing an end of `x` by a weight's sign costs only
+    /// address arithmetic.
+    #[inline(always)]
+    fn read_tile(isa: Self::Isa, stored: &StoredTile<Self>, flip: u8) -> Tile<Self> {
+        tile!(|j| Self::read(isa, &stored[usize::from(flip & 1) ^ (j / 2)][j % 2]))
     }
 }
 
@@ -131,7 +185,8 @@ macro_rules! vector {
     (
         $name:ident, $real:ident, $bits:ident, $native:ident, $lanes:ident;
         $add:ident $sub:ident $mul:ident $div:ident $splat:ident $fused:ident $mul_add:ident
-        $abs:ident $max:ident $max_bits:ident $at_most:ident $select:ident $sum:ident $largest:ident
+        $abs:ident $max:ident $max_bits:ident $at_most:ident $equal:ident $select:ident
+        $less:ident $sum:ident $largest:ident
     ) => {
         #[derive(Clone, Copy)]
         pub(super) struct $name<S: pulp::Simd>(S, S::$native);
@@ -155,6 +210,7 @@ macro_rules! vector {
         impl<S: pulp::Simd> Vector for $name<S> {
             type Isa = S;
             type Real = $real;
+            type Stored = Unaligned<S::$native>;
             const LANES: usize = S::$lanes;
 
             #[inline(always)]
@@ -162,12 +218,12 @@ macro_rules! vector {
                 Self(isa, isa.$splat(value))
             }
             #[inline(always)]
-            fn load(isa: S, values: &[$real]) -> Self {
-                Self(isa, bytemuck::pod_read_unaligned(cast_slice(&values[..Self::LANES])))
+            fn read(isa: S, stored: &Self::Stored) -> Self {
+                Self(isa, stored.0)
             }
             #[inline(always)]
-            fn store(self, values: &mut [$real]) {
-                values[..Self::LANES].copy_from_slice(cast_slice(&[self.1]));
+            fn stored(self) -> Self::Stored {
+                Unaligned(self.1)
             }
             #[inline(always)]
             fn fused(self, b: Self, c: Self) -> Self {
@@ -186,12 +242,20 @@ macro_rules! vector {
                 Self(self.0, self.0.$max(self.1, other.1))
             }
             #[inline(always)]
+            fn at_least(self, floor: Self) -> Self {
+                Self(self.0, self.0.$select(self.0.$less(floor.1, self.1), self.1, floor.1))
+            }
+            #[inline(always)]
             fn max_with_positive(self, other: Self) -> Self {
                 Self(self.0, cast(self.0.$max_bits(cast(self.1), cast(other.1))))
             }
             #[inline(always)]
             fn if_at_most(self, limit: Self, yes: Self, no: Self) -> Self {
                 Self(self.0, self.0.$select(self.0.$at_most(self.1, limit.1), yes.1, no.1))
+            }
+            #[inline(always)]
+            fn if_equal(self, other: Self, yes: Self, no: Self) -> Self {
+                Self(self.0, self.0.$select(self.0.$equal(self.1, other.1), yes.1, no.1))
             }
             #[inline(always)]
             fn sum(self) -> $real {
@@ -210,6 +274,10 @@ macro_rules! vector {
                 let power = self.map_bits(|bits| bits << (<$real>::MANTISSA_BITS - 4)).1;
                 let entry = look_up(self.0, table.1, self.1);
                 Self(self.0, cast(self.0.add_u32s(cast(power), cast(entry))))
+            }
+            #[inline(always)]
+            fn sixteenths_remainder(self) -> Option<Self> {
+                Some(Self(self.0, sixteenths_remainder(self.0, self.1)?))
             }
             #[inline(always)]
             fn unzip(self, next: Self) -> [Self; 2] {
@@ -233,10 +301,12 @@ macro_rules! vector {
 vector!(
     Singles, f32, u32, f32s, F32_LANES;
     add_f32s sub_f32s mul_f32s div_f32s splat_f32s mul_add_f32s mul_add_e_f32s
-    abs_f32s max_f32s max_i32s less_than_or_equal_f32s select_f32s reduce_sum_f32s reduce_max_f32s
+    abs_f32s max_f32s max_i32s less_than_or_equal_f32s equal_f32s select_f32s
+    less_than_f32s reduce_sum_f32s reduce_max_f32s
 );
 vector!(
     Doubles, f64, u64, f64s, F64_LANES;
     add_f64s sub_f64s mul_f64s div_f64s splat_f64s mul_add_f64s mul_add_e_f64s
-    abs_f64s max_f64s max_f64s less_than_or_equal_f64s select_f64s reduce_sum_f64s reduce_max_f64s
+    abs_f64s max_f64s max_f64s less_than_or_equal_f64s equal_f64s select_f64s
+    less_than_f64s reduce_sum_f64s reduce_max_f64s
 );

@@ -3,6 +3,7 @@
 
 mod accuracy;
 mod autograd;
+mod cpu;
 mod edge_cases;
 mod errors;
 #[cfg(feature = "cuda")]

@@ -9,6 +9,7 @@ use std::time::Duration;
 use candle_core::{DType, Device, Result, Var};
 use candle_logsumexp_bound::{Interval, Options, logsumexp, logsumexp_bound};
 
+use crate::cpu::convolution;
 use crate::support::*;
 
 #[test]
@@ -18,6 +19,9 @@ fn cpu_results_are_bit_identical_for_any_thread_count() {
         Recipe::dense(2, 1100, 90),
         Recipe { groups: 3, spatial: vec![5, 9], temperature: 0.01, ..Recipe::dense(7, 33, 40) },
         Recipe { dtype: DType::F64, point: true, masked: 0.5, ..Recipe::dense(270, 21, 140) },
+        Recipe { temperature: 1e-7, ..Recipe::dense(300, 40, 20) },
+        convolution([5, 16, 3], [17, 18], [3, 3], [1, 1, 1]),
+        Recipe { groups: 6, ..convolution([9, 1, 1], [40, 41], [3, 3], [2, 1, 1]) },
     ];
     for backend in cpu_backends() {
         for case in recipes.iter().map(Recipe::case) {

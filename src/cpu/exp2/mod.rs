@@ -48,9 +48,9 @@ const AFTER_TABLE: &[f64] = &[1.0, 0.693_187_8, 0.240_234_3];
 #[derive(Clone, Copy)]
 pub(super) struct Exp2<V: Vector> {
     isa: V::Isa,
-    /// The polynomial is scaled by `2^lift` and the other factor by `2^−lift`, so that the second
-    /// reaches 0 while their product is far from subnormal, where some processors crawl.
-    lift: u32,
+    /// Results under about `2^(cutoff − EXPONENT_BIAS + 1)` become 0 before they can be subnormal,
+    /// which some processors are slow at.
+    cutoff: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -61,20 +61,32 @@ pub(super) struct Reduced<V> {
 }
 
 impl<V: Vector> Exp2<V> {
-    const HAS_TABLE: bool = V::LANES == TABLE.len();
+    pub const HAS_TABLE: bool = V::LANES == TABLE.len();
     const ROUNDER: f64 = V::Real::ROUNDER / if Self::HAS_TABLE { 16.0 } else { 1.0 };
 
-    /// Results under about `2^(lift − EXPONENT_BIAS + 1)` become exactly 0.
     #[inline(always)]
-    pub fn new(isa: V::Isa, lift: u32) -> Self {
-        Self { isa, lift }
+    pub fn new(isa: V::Isa, cutoff: u32) -> Self {
+        Self { isa, cutoff }
     }
 
-    /// The form of `shift` that [`reduce`](Self::reduce) takes. It is positive for a shift up to
-    /// `TERM_LIMIT`.
+    /// Backward's, for which a share under 2^−62 is 0. That leaves a gradient room before it is
+    /// subnormal.
+    #[inline(always)]
+    pub fn for_shares(isa: V::Isa) -> Self {
+        Self::new(isa, 64)
+    }
+
+    /// Without a table, the polynomial is scaled by `2^lift` and the other factor by `2^−lift`, so
+    /// that the second's exponent field reaches 0 at the cutoff. With one, a mask does that.
+    #[inline(always)]
+    fn lift(self) -> u32 {
+        if Self::HAS_TABLE { 0 } else { self.cutoff }
+    }
+
+    /// The form of `shift` that [`reduce`](Self::reduce) takes.
     #[inline(always)]
     pub fn offset(self, shift: V) -> V {
-        let bias = V::Real::EXPONENT_BIAS - f64::from(self.lift);
+        let bias = V::Real::EXPONENT_BIAS - f64::from(self.lift());
         V::constant(self.isa, Self::ROUNDER + bias) - shift
     }
 
@@ -83,6 +95,12 @@ impl<V: Vector> Exp2<V> {
     #[inline(always)]
     pub fn reduce<const SCALED: bool>(self, term: V, scale: V, offset: V) -> Reduced<V> {
         let rounded = if SCALED { term.fused(scale, offset) } else { term + offset };
+        if Self::HAS_TABLE
+            && !SCALED
+            && let Some(fraction) = term.sixteenths_remainder()
+        {
+            return Reduced { rounded, fraction };
+        }
         let negated = offset - rounded;
         Reduced {
             rounded,
@@ -92,12 +110,9 @@ impl<V: Vector> Exp2<V> {
 
     /// Without `UNDERFLOWS`, no result may be small enough to become 0, which saves an instruction.
     #[inline(always)]
-    pub fn factors<const UNDERFLOWS: bool>(
-        self,
-        Reduced { rounded, fraction }: Reduced<V>,
-    ) -> (V, V) {
+    fn factors<const UNDERFLOWS: bool>(self, Reduced { rounded, fraction }: Reduced<V>) -> (V, V) {
         let coefficients = if Self::HAS_TABLE { AFTER_TABLE } else { V::Real::EXP2 };
-        let lift = (1u128 << self.lift) as f64;
+        let lift = (1u128 << self.lift()) as f64;
         let degree = coefficients.len() - 1;
         let mut polynomial = V::constant(self.isa, coefficients[degree] * lift);
         for coefficient in coefficients[..degree].iter().rev() {
@@ -113,12 +128,17 @@ impl<V: Vector> Exp2<V> {
             return if UNDERFLOWS { rounded.max_with_positive(floor) } else { rounded }
                 .power_of_two();
         }
-        let power = rounded.power_with_table(V::load(self.isa, bytemuck::cast_slice(&TABLE)));
-        let least_normal = V::constant(self.isa, Self::ROUNDER + 1.0);
-        if UNDERFLOWS {
-            least_normal.if_at_most(rounded, power, V::constant(self.isa, 0.0))
+        rounded.power_with_table(V::load(self.isa, bytemuck::cast_slice(&TABLE)))
+    }
+
+    /// `kept`, or `dropped` where the factors are garbage because the result is under the cutoff.
+    #[inline(always)]
+    fn masked<const UNDERFLOWS: bool>(self, z: Reduced<V>, kept: V, dropped: V) -> V {
+        let least = V::constant(self.isa, Self::ROUNDER + f64::from(self.cutoff + 1));
+        if Self::HAS_TABLE && UNDERFLOWS {
+            z.rounded.if_at_least(least, kept, dropped)
         } else {
-            power
+            kept
         }
     }
 
@@ -126,7 +146,24 @@ impl<V: Vector> Exp2<V> {
     #[inline(always)]
     pub fn add_to<const UNDERFLOWS: bool>(self, sum: V, z: Reduced<V>) -> V {
         let (polynomial, power) = self.factors::<UNDERFLOWS>(z);
-        polynomial.mul_add(power, sum)
+        self.masked::<UNDERFLOWS>(z, polynomial.mul_add(power, sum), sum)
+    }
+
+    /// `2^(z − shift)`.
+    #[inline(always)]
+    pub fn of(self, z: Reduced<V>) -> V {
+        let (polynomial, power) = self.factors::<true>(z);
+        self.masked::<true>(z, polynomial * power, V::constant(self.isa, 0.0))
+    }
+
+    /// `factor · 2^(z − shift)`, in the order with the least latency that cannot overflow.
+    #[inline(always)]
+    pub fn times(self, factor: V, z: Reduced<V>) -> V {
+        if !Self::HAS_TABLE {
+            return self.of(z) * factor;
+        }
+        let (polynomial, power) = self.factors::<true>(z);
+        polynomial * self.masked::<true>(z, power * factor, V::constant(self.isa, 0.0))
     }
 }
 

@@ -1,130 +1,131 @@
-//! Turns a task's sums into outputs: the logarithm, the careful path, and the bounds' last rounding.
+//! Turns a task's sums into outputs: the logarithm, and the bounds' last rounding.
 
 use candle_core::Result;
-use num_traits::Float;
 
-use super::{Task, running};
+use super::Task;
+use super::running::{self, Sums};
 use crate::cpu::block::{Channels, Strides};
 use crate::cpu::call::Call;
-use crate::cpu::careful::{Careful, Outcome};
-use crate::cpu::exp2::log2_mantissa;
+use crate::cpu::exp2::{Exp2, log2_mantissa};
 use crate::cpu::memory::Scratch;
 use crate::cpu::real::Real;
 use crate::cpu::simd::vectorised;
 use crate::cpu::sink::Sink;
 use crate::cpu::tiling::pieces;
-use crate::cpu::vector::Vector;
+use crate::cpu::two_pass::TwoPass;
+use crate::cpu::vector::{Vector, tile};
 use crate::problem::Problem;
 use crate::rounding::{Direction, Format};
 
 /// Rows finished together: enough for long runs in the output, few enough to stay in the cache.
 const BAND: usize = 64;
 
+pub(super) fn scratch<V: Vector>(call: &Call<V>, task_rows: usize) -> Result<Scratch<V::Real, 3>> {
+    let band_len = BAND.min(task_rows) * call.tiling.width();
+    Scratch::new([band_len, band_len, call.saved_row()])
+}
+
 pub(super) fn write<V: Vector>(
     call: &Call<V>,
     task: &Task,
-    sums: &[V::Real],
+    sums: &Sums<V>,
     mut saved: Option<&mut [V::Real]>,
     sink: &Sink,
-) -> Result<()> {
+    scratch: &mut Scratch<V::Real, 3>,
+) {
     let (problem, block) = (call.problem, &task.block);
     let width = block.tiles * V::TILE;
-    let band_len = BAND.min(task.rows.len()) * width;
-    let mut scratch = Scratch::new([band_len, band_len, call.saved_row()])?;
     let [outputs, stage, unsaved] = scratch.buffers();
 
     for band in pieces(BAND, task.rows.len()) {
         for (row, outputs) in band.clone().zip(outputs.chunks_exact_mut(width)) {
-            let sums = &sums[row * block.tiles * running::len::<V>()..];
             let saved = match &mut saved {
                 Some(saved) => &mut saved[row * call.saved_row()..],
                 None => &mut *unsaved,
             };
-            if !vectorised(
-                call.isa,
-                #[inline(always)]
-                || take_logarithms(call, sums, outputs, saved),
-            ) {
-                redo_carefully(call, task, row, outputs, saved);
-            }
+            take_logarithms(call, sums, row, outputs, saved);
         }
 
         let strides = Strides { tile: V::TILE, channel: width };
         let [lower, upper] = block.unpack::<V>(call.isa, (outputs, strides), band.len(), stage);
-        if problem.options.outward {
-            widen(problem, lower, Direction::Down);
-            widen(problem, upper, Direction::Up);
-        } else {
-            restore_order(problem, lower, upper);
-        }
+        vectorised(
+            call.isa,
+            #[inline(always)]
+            || {
+                if problem.options.outward {
+                    widen(problem, lower, Direction::Down);
+                    widen(problem, upper, Direction::Up);
+                } else {
+                    restore_order(problem, lower, upper);
+                }
+            },
+        );
         let rows = task.rows.start + band.start..task.rows.start + band.end;
         let channels = Channels::in_group(task.group, problem.groups, problem.outputs, &rows);
         for (end, values) in [lower, upper].iter().enumerate().take(problem.ends) {
             block.write::<V>(call.isa, values, &channels, (sink, end * problem.output_len()));
         }
     }
-    Ok(())
 }
 
-/// Fills one row of `outputs` and of `saved`. Returns whether every shift is within the limit.
-#[inline(always)]
+/// Fills one row of `outputs` and of `saved`.
 fn take_logarithms<V: Vector>(
     call: &Call<V>,
-    sums: &[V::Real],
-    outputs: &mut [V::Real],
-    saved: &mut [V::Real],
-) -> bool {
-    let isa = call.isa;
-    let temperature = V::constant(isa, call.problem.options.temperature);
-    let mut largest = V::constant(isa, 0.0);
-    let tiles = sums.chunks_exact(running::len::<V>()).zip(saved.chunks_exact_mut(2 * V::TILE));
-    for (outputs, (sums, saved)) in outputs.chunks_exact_mut(V::TILE).zip(tiles) {
-        for j in 0..4 {
-            let (shift, mantissa) = running::normalised::<V>(isa, sums, j);
-            (temperature * (shift + log2_mantissa(isa, mantissa)))
-                .store(&mut outputs[j * V::LANES..]);
-            shift.store(&mut saved[j * V::LANES..]);
-            mantissa.store(&mut saved[V::TILE + j * V::LANES..]);
-            largest = largest.max(shift.abs());
-        }
-    }
-    largest.largest().wide() <= V::Real::TERM_LIMIT
-}
-
-/// Replaces the outputs whose shift is past the limit.
-#[cold]
-fn redo_carefully<V: Vector>(
-    call: &Call<V>,
-    task: &Task,
+    sums: &Sums<V>,
     row: usize,
     outputs: &mut [V::Real],
     saved: &mut [V::Real],
 ) {
-    let (problem, channel) = (call.problem, task.channel(call, row));
-    let mask = V::Real::of(f64::NEG_INFINITY * problem.options.temperature);
-    let weights = channel * problem.inputs..(channel + 1) * problem.inputs;
-    let all_masked = weights.into_iter().all(|at| call.arguments.bias.get::<V::Real>(at) == mask);
-
-    for (element, output) in outputs.iter_mut().enumerate() {
-        let at = element / V::TILE * 2 * V::TILE + element % V::TILE;
-        let shift = saved[at];
-        if shift.abs().wide() <= V::Real::TERM_LIMIT {
-            continue;
-        }
-        let outcome = match task.block.lane(element) {
-            // A finite shift says that the kernels met no NaN, which would win over the mask.
-            Some(lane) if !(all_masked && shift.is_finite()) => {
-                Careful { problem, side: lane.end }.forward(call.arguments, channel, lane)
+    let isa = call.isa;
+    vectorised(
+        isa,
+        #[inline(always)]
+        || {
+            let tiles = outputs.chunks_exact_mut(V::TILE).zip(saved.chunks_exact_mut(2 * V::TILE));
+            for (tile, (outputs, saved)) in tiles.enumerate() {
+                let shifts = running::shifts::<V>(isa, sums.tile(row, tile));
+                let totals = running::totals::<V>(isa, sums.tile(row, tile));
+                let results = match sums.is_two_pass(row)[tile] {
+                    true => tile!(|j| from_peak(call, shifts[j], totals[j], j / 2)),
+                    false => tile!(|j| from_shift(call, shifts[j], totals[j])),
+                };
+                V::store_tile(tile!(|j| results[j][0]), outputs);
+                V::store_tile(tile!(|j| results[j][1]), saved);
+                V::store_tile(tile!(|j| results[j][2]), &mut saved[V::TILE..]);
             }
-            _ => Outcome::infinite(mask),
-        };
-        (*output, saved[at], saved[at + V::TILE]) =
-            (outcome.output, outcome.peak, outcome.negated_sum);
-    }
+        },
+    );
+}
+
+/// The output, and the offset and sum to save.
+#[inline(always)]
+fn from_shift<V: Vector>(call: &Call<V>, shift: V, total: V) -> [V; 3] {
+    let temperature = V::constant(call.isa, call.problem.options.temperature);
+    let (exponent, mantissa) = total.split();
+    let shift = shift + exponent;
+    let output = temperature * (shift + log2_mantissa(call.isa, mantissa));
+    [output, Exp2::for_shares(call.isa).offset(shift), mantissa]
+}
+
+/// The same after two passes. A peak that is not finite is the output.
+#[inline(always)]
+fn from_peak<V: Vector>(call: &Call<V>, peak: V, total: V, side: usize) -> [V; 3] {
+    let (isa, method) = (call.isa, TwoPass::new(call));
+    let (temperature, zero) =
+        (V::constant(isa, call.problem.options.temperature), V::constant(isa, 0.0));
+    let (exponent, mantissa) = total.split();
+    let output = temperature.fused(exponent + log2_mantissa(isa, mantissa), peak);
+    let zero_if_finite = peak * zero;
+    [
+        zero_if_finite.if_equal(zero, method.without_inward_overflow(output, side), peak),
+        method.offset(peak),
+        zero_if_finite.if_equal(zero, zero - total, peak.if_equal(peak, zero, peak)),
+    ]
 }
 
 /// Rounding can leave a lower bound just above its upper bound. Only a gap of that size is closed,
 /// so that an input with its ends out of order still shows in the output.
+#[inline(always)]
 fn restore_order<F: Real>(problem: &Problem, lower: &mut [F], upper: &[F]) {
     let absolute = F::of(1024.0 * F::epsilon().wide() * problem.options.temperature.abs());
     let relative = F::of(8.0) * F::epsilon();
@@ -137,6 +138,7 @@ fn restore_order<F: Real>(problem: &Problem, lower: &mut [F], upper: &[F]) {
 }
 
 /// Moves each bound outward by more than its rounding error; `docs/rounding.md` has the proof.
+#[inline(always)]
 fn widen<F: Real>(problem: &Problem, bounds: &mut [F], direction: Direction) {
     let sign = if direction == Direction::Up { 1.0 } else { -1.0 };
     let roundoff = sign * Format::of(F::DTYPE).unit_roundoff();

@@ -1,26 +1,26 @@
 //! Forward: a task sums some output channels of one block, a chunk of inputs at a time.
 
-mod across;
-mod along;
+mod columns;
+mod extent;
 mod finish;
-mod row;
+mod rows;
 mod running;
 
 use std::ops::Range;
 
-use candle_core::{CpuStorage, Result};
+use candle_core::{CpuStorage, Device, Result, Tensor};
 
 use super::block::Block;
 use super::call::Call;
-use super::memory::{Scratch, zeros};
+use super::memory::{Scratch, aligned_zeros};
 use super::simd::vectorised;
 use super::sink::{Sink, allocate};
-use super::tiling::pieces;
+use super::tiling::{balanced, nth_piece};
 use super::vector::Vector;
+use running::Sums;
 
 /// Each task packs its own inputs, so more rows mean less packing, until its sums leave the cache.
 const TASK_ROWS: Range<usize> = 16..512;
-const TASKS_PER_THREAD: usize = 4;
 
 struct Task {
     group: usize,
@@ -35,56 +35,89 @@ impl Task {
     }
 }
 
-/// The packed output and, with `keep`, what backward needs.
-pub(super) fn run<V: Vector>(call: &Call<V>, keep: bool) -> Result<(CpuStorage, Vec<V::Real>)> {
+/// A sweep over all of a task's terms.
+#[derive(Clone, Copy, PartialEq)]
+enum Sweep {
+    /// Sums every tile that it can, and marks the others for the [two passes](super::two_pass).
+    SinglePass,
+    Peaks,
+    SumsFromPeaks,
+}
+
+struct Workspace<F> {
+    sums: Scratch<F, 1>,
+    is_two_pass: Vec<bool>,
+    kernel: Scratch<F, 5>,
+    finish: Scratch<F, 3>,
+}
+
+/// The stacked output and, with `keep`, what backward needs; see [`Call::saved_row`].
+pub(super) fn run<V: Vector>(call: &Call<V>, keep: bool) -> Result<(CpuStorage, Option<Tensor>)> {
     let problem = call.problem;
     let len = problem.ends * problem.output_len();
     let mut output = allocate("the output", problem.dtype, len)?;
-    let mut saved = zeros("the sums kept for backward", if keep { call.saved_len() } else { 0 })?;
-    if len == 0 {
-        return Ok((output, saved));
+    let saved_len = if keep { call.saved_len() } else { 0 };
+    let (mut saved, start) = aligned_zeros("the sums kept for backward", saved_len)?;
+    if len > 0 {
+        run_tasks(call, &mut saved[start..][..saved_len], &Sink::new(&mut output))?;
     }
+    let (len, device) = (saved.len(), &Device::Cpu);
+    let saved = keep.then(|| Tensor::from_vec(saved, len, device)?.narrow(0, start, saved_len));
+    Ok((output, saved.transpose()?))
+}
 
-    let blocks = call.tiling.blocks();
-    let wanted = if call.threads == 1 { 1 } else { TASKS_PER_THREAD * call.threads };
-    let splits =
-        wanted.div_ceil(problem.groups * blocks).max(problem.outputs.div_ceil(TASK_ROWS.end));
-    let task_rows = problem.outputs.div_ceil(splits).max(TASK_ROWS.start);
-    let mut unclaimed = saved.as_mut_slice();
-    let mut tasks = Vec::new();
-    for number in 0..problem.groups * blocks {
-        for rows in pieces(task_rows, problem.outputs) {
-            let saved = unclaimed.split_off_mut(..rows.len() * call.saved_row());
-            tasks.push((number, rows, saved));
-        }
-    }
-
-    let sink = Sink::new(&mut output);
-    call.for_each(tasks, |(number, rows, saved)| {
-        let task = Task { group: number / blocks, block: call.tiling.block(number % blocks), rows };
-        run_task(call, &task, saved, &sink)
-    })?;
-    drop(sink);
-    Ok((output, saved))
+fn run_tasks<V: Vector>(call: &Call<V>, mut saved: &mut [V::Real], sink: &Sink) -> Result<()> {
+    let (problem, blocks) = (call.problem, call.tiling.blocks());
+    let splits = call.wanted_tasks().div_ceil(problem.groups * blocks);
+    let most_rows = problem.outputs.div_ceil(splits).clamp(TASK_ROWS.start, TASK_ROWS.end);
+    let task_rows = balanced(problem.outputs, most_rows, 1);
+    let splits = problem.outputs.div_ceil(task_rows);
+    let tasks = (0..problem.groups * blocks * splits).map(|number| {
+        let rows = nth_piece(number % splits, task_rows, problem.outputs);
+        let saved = saved.split_off_mut(..rows.len() * call.saved_row());
+        (number / splits, rows, saved)
+    });
+    let workspace = || {
+        let tiles = task_rows * call.tiling.tiles;
+        Ok(Workspace {
+            sums: Scratch::new([tiles * running::len::<V>()])?,
+            is_two_pass: vec![false; tiles],
+            kernel: if call.runs_along_rows() {
+                rows::scratch(call)
+            } else {
+                columns::scratch(call)
+            }?,
+            finish: finish::scratch(call, task_rows)?,
+        })
+    };
+    call.for_each(tasks, workspace, |workspace, (rank, rows, saved)| {
+        let (group, block) = call.tiling.at_rank(rank);
+        let task = Task { group, block: call.tiling.block(block), rows };
+        run_task(call, &task, workspace, saved, sink);
+    })
 }
 
 fn run_task<V: Vector>(
     call: &Call<V>,
     task: &Task,
+    workspace: &mut Workspace<V::Real>,
     saved: Option<&mut [V::Real]>,
     sink: &Sink,
-) -> Result<()> {
-    let mut scratch = Scratch::new([task.rows.len() * task.block.tiles * running::len::<V>()])?;
-    let [sums] = scratch.buffers();
-    vectorised(
-        call.isa,
-        #[inline(always)]
-        || running::clear::<V>(call.isa, sums),
-    );
-    match (along::suits(call), call.is_scaled()) {
-        (false, false) => across::sum::<V, false>(call, task, sums)?,
-        (false, true) => across::sum::<V, true>(call, task, sums)?,
-        (true, _) => along::sum(call, task, sums)?,
+) {
+    let Workspace { sums, is_two_pass, kernel, finish } = workspace;
+    let ([values], count) = (sums.buffers(), task.rows.len() * task.block.tiles);
+    let mut sums = Sums::<V>::new(call.isa, values, &mut is_two_pass[..count], task.block.tiles);
+    let kernel_for = if call.runs_along_rows() { rows::sweep } else { columns::sweep };
+
+    kernel_for(call, task, Sweep::SinglePass, &mut sums, kernel);
+    if sums.start_peaks() {
+        kernel_for(call, task, Sweep::Peaks, &mut sums, kernel);
+        vectorised(
+            call.isa,
+            #[inline(always)]
+            || sums.finish_peaks(V::splat(call.isa, num_traits::Float::signum(call.scale))),
+        );
+        kernel_for(call, task, Sweep::SumsFromPeaks, &mut sums, kernel);
     }
-    finish::write(call, task, sums, saved, sink)
+    finish::write(call, task, &sums, saved, sink, finish);
 }

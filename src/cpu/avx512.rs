@@ -1,5 +1,5 @@
-//! Moves across lanes, which pulp's generic interface lacks. Each has a plain definition, and the
-//! AVX-512 instruction that the compiler does not find for it.
+//! Operations that pulp's generic interface lacks, with the AVX-512 instructions that the compiler
+//! does not find for them.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
@@ -22,6 +22,19 @@ pub(super) fn look_up<S: pulp::Simd, V: Pod>(isa: S, table: V, mut index: V) -> 
         *lane = table[*lane as usize % table.len()];
     }
     index
+}
+
+/// Each f32 lane less its nearest sixteenth, with ties to even; `None` without AVX-512.
+#[inline(always)]
+pub(super) fn sixteenths_remainder<S: pulp::Simd, V: Pod>(isa: S, value: V) -> Option<V> {
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    if let Some(isa) = avx512(isa) {
+        const FOUR_FRACTION_BITS: i32 = 4 << 4;
+        let remainder = isa.avx512dq._mm512_reduce_ps::<FOUR_FRACTION_BITS>(bytemuck::cast(value));
+        return Some(bytemuck::cast(remainder));
+    }
+    let _ = (isa, value);
+    None
 }
 
 /// The even lanes of both vectors, and the odd ones. A lane is an `F`.

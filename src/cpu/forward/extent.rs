@@ -6,7 +6,7 @@ use num_traits::Float;
 
 use crate::cpu::call::{Arguments, Call};
 use crate::cpu::real::Real;
-use crate::cpu::vector::Vector;
+use crate::cpu::vector::{Vector, largest, tile};
 
 /// While `|weight · x / t|` is known to be under this, a shift from that bound alone keeps the sum
 /// between 2^−85 and 2^127, and no pass for the maximum is needed.
@@ -18,7 +18,7 @@ pub(super) const HEADROOM: f64 = 116.0;
 /// and one is at least `top − reach`.
 #[derive(Clone, Copy)]
 pub(super) struct Extent<F> {
-    /// The largest `|weight / t|`; infinite if the vector kernels cannot take this row.
+    /// The largest `|weight / t|`; infinite if the single pass cannot take this row.
     pub gain: F,
     /// The largest `bias / t`.
     pub top: F,
@@ -27,7 +27,19 @@ pub(super) struct Extent<F> {
 }
 
 impl<F: Real> Extent<F> {
-    /// A shift that suits up to 1024 terms, if `reach` is small enough to give one unseen.
+    /// Whether the single pass can take terms of this reach. It cannot take NaN.
+    #[inline(always)]
+    pub fn is_within_limit(reach: F) -> bool {
+        reach.wide() <= F::TERM_LIMIT
+    }
+
+    /// Whether every term is masked, and so too small to change a sum that the single pass keeps.
+    #[inline(always)]
+    pub fn is_masked(self) -> bool {
+        self.top.wide() <= F::MASKED
+    }
+
+    /// A shift that suits up to 1024 terms, if `reach` is small enough to give one without measuring them.
     #[inline(always)]
     pub fn safe_shift(self, reach: F) -> Option<F> {
         if reach.wide() <= SAFE_REACH {
@@ -52,16 +64,17 @@ pub(super) fn read<V: Vector>(
     let Arguments { weight, bias, .. } = call.arguments;
     // Whole vectors that need no conversion are copied by the scan, so that it hides their latency.
     let whole = start..start + len - len % V::LANES;
-    let in_place: [&[V::Real]; 2] = [weight.in_place(whole.clone()), bias.in_place(whole)];
+    let in_place: [&[V::Real]; 2] =
+        [weight, bias].map(|source| source.in_place().get(whole.clone()).unwrap_or_default());
     let (weights, later_weights) = weights.split_at_mut(in_place[0].len());
     let (biases, later_biases) = biases.split_at_mut(weights.len());
     let mut scan = Scan::new(call);
-    let sources = in_place[0].chunks_exact(V::LANES).zip(in_place[1].chunks_exact(V::LANES));
-    let targets = weights.chunks_exact_mut(V::LANES).zip(biases.chunks_exact_mut(V::LANES));
-    for ((weight, bias), (weights, biases)) in sources.zip(targets) {
-        let weight = V::load(isa, weight);
-        weight.store(weights);
-        scan.take(weight, V::load(isa, bias)).store(biases);
+    let sources = V::vectors(in_place[0]).iter().zip(V::vectors(in_place[1]));
+    for ((weight, bias), (weight_copy, finite_bias)) in
+        sources.zip(V::vectors_mut(weights).iter_mut().zip(V::vectors_mut(biases)))
+    {
+        *weight_copy = *weight;
+        *finite_bias = scan.take(V::read(isa, weight), V::read(isa, bias)).stored();
     }
 
     if !later_weights.is_empty() {
@@ -71,15 +84,13 @@ pub(super) fn read<V: Vector>(
         later_weights[len..].fill(V::Real::of(0.0));
         later_biases[len..].fill(call.mask);
     }
-    for (weights, biases) in
-        later_weights.chunks_exact(V::LANES).zip(later_biases.chunks_exact_mut(V::LANES))
-    {
-        scan.take(V::load(isa, weights), V::load(isa, biases)).store(biases);
+    for (weight, bias) in V::vectors(later_weights).iter().zip(V::vectors_mut(later_biases)) {
+        *bias = scan.take(V::read(isa, weight), V::read(isa, bias)).stored();
     }
     scan.extent()
 }
 
-/// An [`Extent`] in the making, for each lane.
+/// A partial [`Extent`] for each lane.
 struct Scan<'a, V: Vector> {
     call: &'a Call<'a, V>,
     scale: V,
@@ -94,7 +105,7 @@ impl<'a, V: Vector> Scan<'a, V> {
     #[inline(always)]
     fn new(call: &'a Call<'a, V>) -> Self {
         let isa = call.isa;
-        let (masked, zero) = (V::constant(isa, Call::<V>::MASKED), V::constant(isa, 0.0));
+        let (masked, zero) = (V::constant(isa, V::Real::MASKED), V::constant(isa, 0.0));
         let scale = V::splat(isa, call.scale);
         Self { call, scale, largest_weight: zero, top: masked, negated_bottom: masked, probe: zero }
     }
@@ -122,9 +133,16 @@ impl<'a, V: Vector> Scan<'a, V> {
     }
 }
 
-/// The larger of `bound` and `|x|`, or infinity if `x` is NaN.
+/// The largest `|x|` in a whole number of tiles, or infinity if one is NaN.
 #[inline(always)]
-pub(super) fn grow_bound<V: Vector>(isa: V::Isa, bound: V, x: V) -> V {
-    let (size, infinity) = (x.abs(), V::constant(isa, f64::INFINITY));
-    bound.max(size.if_at_most(infinity, size, infinity))
+pub(super) fn largest_magnitude<V: Vector>(isa: V::Isa, x: &[V::Real]) -> V::Real {
+    let zero = V::constant(isa, 0.0);
+    let (mut bound, mut zero_if_finite) = ([zero; 4], [zero; 4]);
+    for x in V::tiles(x) {
+        let x = V::read_tile(isa, x, 0);
+        bound = tile!(|j| bound[j].max(x[j].abs()));
+        zero_if_finite = tile!(|j| x[j].mul_add(zero, zero_if_finite[j]));
+    }
+    let infinity = V::constant(isa, f64::INFINITY);
+    largest(tile!(|j| zero_if_finite[j].if_equal(zero, bound[j], infinity)))
 }

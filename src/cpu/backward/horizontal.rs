@@ -1,4 +1,4 @@
-//! Sums many vectors across their lanes at once. Summing each as it is made stalls the hot loop.
+//! Horizontal sums of many vectors at once. Summing each as it is made stalls the hot loop.
 
 use crate::cpu::real::Real;
 use crate::cpu::vector::Vector;
@@ -8,17 +8,17 @@ pub(super) const GROUP: usize = 16;
 
 /// Adds the sum of each of [`GROUP`] vectors to its element of `totals`, as far as that goes.
 #[inline(always)]
-pub(super) fn add_sums<V: Vector>(isa: V::Isa, vectors: &[V::Real], totals: &mut [f64]) {
+pub(super) fn add_sums<V: Vector>(isa: V::Isa, vectors: &[V::Stored; GROUP], totals: &mut [f64]) {
     let mut sums = [V::Real::of(0.0); GROUP];
-    let squares = vectors[..GROUP * V::LANES].chunks_exact(V::LANES * V::LANES);
-    for (square, sums) in squares.zip(sums.chunks_exact_mut(V::LANES)) {
+    for first in (0..GROUP).step_by(V::LANES) {
+        let square = &vectors[first..];
         match V::LANES {
-            16 => eight::<V>(isa, square).pair_sums(eight(isa, &square[8 * V::LANES..])),
+            16 => eight::<V>(isa, square).pair_sums(eight(isa, &square[8..])),
             8 => eight(isa, square),
             4 => four(isa, square),
             _ => two::<V>(isa, square),
         }
-        .store(sums);
+        .store(&mut sums[first..]);
     }
     match totals.first_chunk_mut::<GROUP>() {
         // A length that the compiler knows makes this a few vector instructions.
@@ -35,16 +35,16 @@ fn add<F: Real>(totals: &mut [f64], sums: &[F]) {
 }
 
 #[inline(always)]
-fn two<V: Vector>(isa: V::Isa, vectors: &[V::Real]) -> V {
-    V::load(isa, vectors).pair_sums(V::load(isa, &vectors[V::LANES..]))
+fn two<V: Vector>(isa: V::Isa, vectors: &[V::Stored]) -> V {
+    V::read(isa, &vectors[0]).pair_sums(V::read(isa, &vectors[1]))
 }
 
 #[inline(always)]
-fn four<V: Vector>(isa: V::Isa, vectors: &[V::Real]) -> V {
-    two::<V>(isa, vectors).pair_sums(two(isa, &vectors[2 * V::LANES..]))
+fn four<V: Vector>(isa: V::Isa, vectors: &[V::Stored]) -> V {
+    two::<V>(isa, vectors).pair_sums(two(isa, &vectors[2..]))
 }
 
 #[inline(always)]
-fn eight<V: Vector>(isa: V::Isa, vectors: &[V::Real]) -> V {
-    four::<V>(isa, vectors).pair_sums(four(isa, &vectors[4 * V::LANES..]))
+fn eight<V: Vector>(isa: V::Isa, vectors: &[V::Stored]) -> V {
+    four::<V>(isa, vectors).pair_sums(four(isa, &vectors[4..]))
 }
