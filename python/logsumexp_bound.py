@@ -31,7 +31,7 @@ def per_channel(values: Tensor, like: Tensor) -> Tensor:
     return values.reshape(-1, *[1] * (like.dim() - 2))
 
 
-class Layer(nn.Module):  # type: ignore[misc, unused-ignore]
+class Layer(nn.Module):
     """A layer whose output rises with each input, unless it overrides `bounds`."""
 
     def bounds(self, lower: Tensor, upper: Tensor) -> Bounds:
