@@ -1,7 +1,7 @@
 // The passes around an ordinary convolution's matrix products, which cuBLAS computes.
 //
-// Matrices are [ends, groups, slabs, rows, columns], and a slab's columns are its samples' positions.
-// With two ends, the first half is for centres and the second for radii.
+// Matrices are [ends, groups, slabs, rows, columns], and a slab's columns are its samples'
+// positions. With two ends, the first half is for centres and the second for radii.
 #include "common/layers.cuh"
 
 struct Convolution {
@@ -56,7 +56,8 @@ INLINE void gather(const Convolution& p, const T* x, bool finite_only, T* patche
         bool row_inside = sample < p.samples() && row < p.rows.input;
 #pragma unroll 4
         for (u32 tap_x = 0; tap_x < p.columns.kernel; ++tap_x, to += p.slab_columns()) {
-            u32 column = p.columns.source(out_x, tap_x), at = image + row * p.columns.input + column;
+            u32 column = p.columns.source(out_x, tap_x);
+            u32 at = image + row * p.columns.input + column;
             bool inside = row_inside && column < p.columns.input;
             T lower = inside ? __ldg(x + at) : T(0), upper = inside ? __ldg(x + uppers + at) : T(0);
             if (p.ends == 1) {
@@ -132,7 +133,8 @@ template <class T> INLINE void join_backward(const Convolution& p, const T* grad
     u32 plane = ((p.first_sample + sample) * p.groups + group) * p.outputs + row;
     u32 from = plane * p.positions() + position, uppers = (p.ends - 1) * p.output_len();
     bool inside = sample < p.samples();
-    T lower = inside ? __ldg(grad + from) : T(0), upper = inside ? __ldg(grad + uppers + from) : T(0);
+    T lower = inside ? __ldg(grad + from) : T(0);
+    T upper = inside ? __ldg(grad + uppers + from) : T(0);
     products[index] = p.ends == 1 ? lower : upper + lower;
     if (p.ends == 2) products[radii + index] = upper - lower;
 }
@@ -168,8 +170,8 @@ template <class T> INLINE void gather_backward(const Convolution& p, const T* pa
     if (p.ends == 2) grad_x[p.input_len() + to] = T(0.5) * (centre + radius);
 }
 
-// Sums [groups, slabs, len] over the slabs, and adds that to the earlier chunks' total. With `signs`,
-// as many radii's parts follow.
+// Sums [groups, slabs, len] over the slabs, and adds that to the earlier chunks' total. With
+// `signs`, as many radii's parts follow.
 template <class T>
 INLINE void add_slabs(const Convolution& p, u32 len, const T* parts, const T* signs, T* total) {
     u32 index = thread_index(), groups = p.groups, slabs = p.slabs;

@@ -17,7 +17,9 @@ template <class T> INLINE void loss_rows(u32 batch, u32 classes, const T* margin
 #pragma unroll 1
     for (u32 k = lane; k < classes; k += WARP_LANES) sum += exp(margins[k] - peak);
     sum = warp_sum(sum, 1);
-    if (lane == 0) rows[2 * sample] = peak, rows[2 * sample + 1] = is_finite(peak) ? log(sum) : T(0);
+    if (lane != 0) return;
+    rows[2 * sample] = peak;
+    rows[2 * sample + 1] = is_finite(peak) ? log(sum) : T(0);
 }
 
 // One block.

@@ -47,7 +47,8 @@ template <class T> INLINE void margins(const Margins& p, T* result) {
 #pragma unroll 4
     for (u32 f = threadIdx.x % WARP_LANES; f < p.features; f += WARP_LANES) {
         T slope = p.weight_at<T>(rival, f) - p.weight_at<T>(label, f);
-        T term = largest_product(slope, p.end_at<T>(false, sample, f), p.end_at<T>(true, sample, f));
+        T lower = p.end_at<T>(false, sample, f), upper = p.end_at<T>(true, sample, f);
+        T term = largest_product(slope, lower, upper);
         sum += term, size += fabs(term);
     }
     sum = warp_sum(sum, 1), size = warp_sum(size, 1);
@@ -71,7 +72,8 @@ template <class T> INLINE void margin_inputs(const Margins& p, const T* grad, T*
         T own = p.weight_at<T>(label, f);
 #pragma unroll 4
         for (u32 rival = 0; rival < p.classes; ++rival) {
-            T slope = p.weight_at<T>(rival, f) - own, incoming = __ldg(grad + sample * p.classes + rival);
+            T slope = p.weight_at<T>(rival, f) - own;
+            T incoming = __ldg(grad + sample * p.classes + rival);
             T part = rival == label ? T(0) : incoming * slope;
             lower += slope < 0 ? part : T(0);
             upper += slope < 0 ? T(0) : part;
@@ -90,7 +92,8 @@ INLINE void margin_parameters(const Margins& p, const T* grad, T* grad_weight, T
     bool is_weight = f < p.features;
     auto weight = [&](u32 of) { return is_weight ? p.weight_at<T>(of, f) : T(0); };
     T sum = 0, mine = weight(row);
-    for (u32 sample = threadIdx.x / FEATURE_LANES; sample < p.batch; sample += BLOCK / FEATURE_LANES) {
+    constexpr u32 WORKERS = BLOCK / FEATURE_LANES;
+    for (u32 sample = threadIdx.x / FEATURE_LANES; sample < p.batch; sample += WORKERS) {
         u32 label = p.label(sample);
         const T* incoming = grad + sample * p.classes;
         T lower = is_weight ? unless_infinite(p.end_at<T>(false, sample, f)) : T(1);

@@ -53,15 +53,17 @@ INLINE u32 first_window(const Axis& axis, u32 in) {
 INLINE u32 end_window(const Axis& axis, u32 in) { return min(in / axis.stride + 1, axis.output); }
 
 // A thread for each pixel.
-template <class T> INLINE void pool_backward(const Pooling& p, const T* x, const T* grad, T* grad_x) {
+template <class T>
+INLINE void pool_backward(const Pooling& p, const T* x, const T* grad, T* grad_x) {
     u32 index = thread_index(), plane = index, pixel = index % p.pixels();
     u32 column = take(plane, p.columns.input), row = take(plane, p.rows.input);
     if (plane >= p.planes) return;
+    u32 left = first_window(p.columns, column), right = end_window(p.columns, column);
     T sum = 0;
 #pragma unroll 1
     for (u32 out_y = first_window(p.rows, row); out_y < end_window(p.rows, row); ++out_y) {
 #pragma unroll 1
-        for (u32 out_x = first_window(p.columns, column); out_x < end_window(p.columns, column); ++out_x) {
+        for (u32 out_x = left; out_x < right; ++out_x) {
             if (p.maximum && winner(p, x + plane * p.pixels(), out_y, out_x) != pixel) continue;
             sum += grad[plane * p.positions() + out_y * p.columns.output + out_x];
         }

@@ -53,8 +53,8 @@ template <class T> INLINE T element_or(const T* vector, u32 index, T absent) {
     return vector ? __ldg(vector + index) : absent;
 }
 
-// The bound on a sum's rounding error, from the sum of its addends' sizes; 0 with no slack. The size
-// is doubled first, so that it overflows whenever a partial sum could have.
+// The bound on a sum's rounding error, from the sum of its addends' sizes; 0 with no slack. The
+// size is doubled first, so that it overflows whenever a partial sum could have.
 template <class T> INLINE T rounding_error(T size, double slack) {
     if (sizeof(T) == 4 || slack == 0) return 0;
     return (size + size) * T(slack / 2) + LEAST_NORMAL<T>;
