@@ -51,7 +51,7 @@ class Torch:
 
     def results(self, arguments: list[Any], backward: bool) -> list[Any]:
         if self.kernels:
-            return self.kernels.results(arguments, backward)
+            return list(self.kernels.results(arguments, backward))
         with self.torch.set_grad_enabled(backward):
             ends = self.forward(arguments)
             if not backward:
@@ -103,7 +103,9 @@ class Jax:
     def peak_bytes(self, _: list[Any], backward: bool) -> int:
         """XLA plans every buffer when it compiles."""
         plan = self.compiled[backward].memory_analysis()
-        return int(plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes)
+        return int(
+            plan.argument_size_in_bytes + plan.output_size_in_bytes + plan.temp_size_in_bytes
+        )
 
 
 def milliseconds(peer: Torch | Jax, arguments: list[Any], backward: bool) -> float:
