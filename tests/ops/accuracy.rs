@@ -24,8 +24,7 @@ fn uniform(recipe: Recipe) -> Case {
 
 /// Every instruction set, and the newest CUDA variant: these cases take long on an emulator.
 fn large_case_backends() -> Vec<Backend> {
-    let cuda = backends().into_iter().rfind(|backend| backend.device.is_cuda());
-    cpu_backends().into_iter().chain(cuda).collect()
+    cpu_backends().into_iter().chain(cuda_backends().pop()).collect()
 }
 
 #[test]
@@ -57,6 +56,7 @@ fn a_hundred_thousand_outputs() {
 #[test]
 fn long_tiled_sums_of_equal_terms() {
     for backend in large_case_backends() {
+        let backend = if backend.device.is_cuda() { backend.forcing("tiles") } else { backend };
         for [batch, inputs, outputs] in [[16, 20_000, 16], [40_000, 8, 4], [32, 8, 20_000]] {
             assert_matches_reference(&uniform(Recipe::dense(batch, inputs, outputs)), &backend);
         }

@@ -103,23 +103,21 @@ fn commands(traced: &Traced, shape: Shape) -> usize {
 
 #[emulator_test]
 fn launches_do_not_grow_with_any_size() {
+    // A plan may add a finishing kernel to each pass, and a memset to each gradient.
+    const MOST: usize = 2 + 2 + 4;
     let traced = Traced::open();
-    let growing: [fn(usize) -> Shape; 5] = [
+    let growing: [fn(usize) -> Shape; 7] = [
         |size| Shape::dense(size, 64, 32),
         |size| Shape::dense(32, size, 32),
         |size| Shape::dense(32, 64, size),
-        |size| Shape::dense(32, 64, 32).positions(size / 16),
+        |size| Shape::dense(32, 64, 32).positions(size / 32),
         |size| Shape::dense(8, size, size).groups(size / 8),
+        |size| Shape::dense(size / 32, 8, 8).window(shapes::Window::same(16, 3)),
+        |size| Shape::dense(2, 8, 8).window(shapes::Window::same(size.isqrt(), 3)),
     ];
-    for shape in growing {
-        // Small sizes may be split to fill the GPU, which can take a launch more or less.
-        let small = [32, 320].map(|size| commands(&traced, shape(size)));
-        let large = commands(&traced, shape(32_000));
-        assert!(
-            0 < large && large <= small[0].max(small[1]),
-            "{}: {large}, {small:?}",
-            shape(32_000)
-        );
+    for shape in growing.into_iter().flat_map(|shape| [32, 1000, 32_000].map(shape)) {
+        let commands = commands(&traced, shape);
+        assert!((1..=MOST).contains(&commands), "{shape} takes {commands}");
     }
 }
 

@@ -11,11 +11,6 @@ const UNITS: [&str; 5] =
     ["forward_tiles", "backward_tiles", "forward_direct", "backward_direct", "copy"];
 const WINDOW: Window = Window { kernel: [3, 2], stride: 2, padding: 1, dilation: 1 };
 
-fn forcing(backend: &Backend, kernel: &'static str) -> Backend {
-    let name = format!("{}, {kernel}", backend.name);
-    Backend { name, options: backend.options.kernel(kernel), ..backend.clone() }
-}
-
 /// A shape that passes the edge of one tile, and ends within a chunk.
 fn around(tile: &TileKernel) -> Recipe {
     let (rows, columns) = (tile.rows + 3, tile.columns + 1);
@@ -41,7 +36,7 @@ fn on_every_path(recipe: &Recipe) -> Case {
 fn run_every_kernel(backend: &Backend, variant: Variant) {
     for tile in tile_kernels(variant.code_on(&backend.device).unwrap().arch) {
         let case = on_every_path(&around(tile));
-        assert_matches_reference(&case, &forcing(backend, tile.name));
+        assert_matches_reference(&case, &backend.forcing(tile.name));
     }
     for dtype in [DType::F16, DType::F64] {
         // Long enough to be split, and laid out so as to be copied.
@@ -49,7 +44,7 @@ fn run_every_kernel(backend: &Backend, variant: Variant) {
         let recipe = Recipe { dtype, layouts, ..Recipe::dense(1, 600, 2) };
         let tall = Recipe { batch: 600, inputs: 2, ..recipe.clone() };
         for recipe in [windowed(&recipe), recipe, tall] {
-            assert_matches_reference(&recipe.case(), &forcing(backend, "direct"));
+            assert_matches_reference(&recipe.case(), &backend.forcing("direct"));
         }
     }
 }
@@ -73,7 +68,7 @@ fn every_kernel_of_each_variant_is_right_from_its_cubin_and_from_its_ptx() {
 fn each_row_of_the_table_is_right_past_its_edges_and_through_a_window() {
     let backend = backends().pop().unwrap();
     for (number, tile) in tile_kernels(86).iter().enumerate() {
-        let (backend, recipe) = (forcing(&backend, tile.name), around(tile));
+        let (backend, recipe) = (backend.forcing(tile.name), around(tile));
         let dtype = match tile.real {
             DType::F32 => [DType::F16, DType::BF16][number % 2],
             real => real,
@@ -122,7 +117,7 @@ fn deterministic_gradients_repeat_bit_for_bit() {
     let dense = Recipe::dense(300, 20, 40);
     let overlapping = Some(Window { stride: 1, ..WINDOW });
     let convolution = Recipe { batch: 9, window: overlapping, ..windowed(&dense) };
-    let backend = forcing(&backends().pop().unwrap(), "tiles");
+    let backend = backends().pop().unwrap().forcing("tiles");
     for case in [dense.case(), convolution.case()] {
         let repeats = |deterministic| {
             let options = backend.options.deterministic(deterministic);

@@ -47,14 +47,6 @@ impl Traced {
         Emulator::find().map(|_| Self::open())
     }
 
-    fn new() -> Option<Self> {
-        Self::if_emulated()
-    }
-
-    fn with(settings: Settings) -> Option<Self> {
-        Emulator::find().map(|_| Self::open_with(settings))
-    }
-
     fn backend(&self, options: Options) -> Backend {
         Backend { name: format!("{options:?}"), device: self.device.clone(), options }
     }

@@ -8,6 +8,16 @@ pub struct Backend {
     pub options: Options,
 }
 
+impl Backend {
+    /// With `Options::kernel`, which the CPU ignores.
+    pub fn forcing(&self, kernel: &'static str) -> Self {
+        let options = self.options;
+        #[cfg(feature = "cuda")]
+        let options = options.kernel(kernel);
+        Self { name: format!("{}, {kernel}", self.name), device: self.device.clone(), options }
+    }
+}
+
 pub fn cpu_backends() -> Vec<Backend> {
     let backend = |simd: Simd| Backend {
         name: simd.to_string(),
@@ -17,13 +27,19 @@ pub fn cpu_backends() -> Vec<Backend> {
     Simd::available().into_iter().map(backend).collect()
 }
 
+/// Each variant, oldest first, with the kernels that the planner chooses.
 #[cfg(feature = "cuda")]
-pub fn backends() -> Vec<Backend> {
+pub fn cuda_backends() -> Vec<Backend> {
     let device = Device::new_cuda(0).expect("no CUDA device: run under scripts/with-cuda");
     let variants = candle_logsumexp_bound::cuda::variants().iter();
-    let on_gpu: Vec<_> = variants.filter_map(|&variant| cuda_backend(&device, variant)).collect();
-    assert!(!on_gpu.is_empty(), "the driver is too old for every variant");
-    [cpu_backends(), on_gpu].concat()
+    let backends: Vec<_> = variants.filter_map(|&variant| cuda_backend(&device, variant)).collect();
+    assert!(!backends.is_empty(), "the driver is too old for every variant");
+    backends
+}
+
+#[cfg(not(feature = "cuda"))]
+pub fn cuda_backends() -> Vec<Backend> {
+    Vec::new()
 }
 
 /// `None` if a real driver is too old for the variant.
@@ -32,21 +48,25 @@ pub fn cuda_backend(
     device: &Device,
     variant: candle_logsumexp_bound::cuda::Variant,
 ) -> Option<Backend> {
-    let options = Options::default().variant(variant);
-    let one = candle_core::Tensor::new(&[[1f32]], device).unwrap();
-    match candle_logsumexp_bound::logsumexp(&one, &one, &one, &options) {
-        Err(error) if error.to_string().contains("is too old") => {
-            assert!(std::env::var_os("CI").is_none(), "{error}");
-            eprintln!("skipped {variant}: {error}");
-            None
-        }
-        _ => Some(Backend { name: variant.to_string(), device: device.clone(), options }),
+    use candle_logsumexp_bound::cuda::LoadError;
+
+    if let Err(error @ LoadError::DriverTooOld { .. }) = variant.code_on(device) {
+        assert!(std::env::var_os("CI").is_none(), "{error}");
+        eprintln!("skipped {variant}: {error}");
+        return None;
     }
+    let options = Options::default().variant(variant);
+    Some(Backend { name: variant.to_string(), device: device.clone(), options })
 }
 
-#[cfg(not(feature = "cuda"))]
+/// Every instruction set, the newest variant's direct kernels, and every variant's tile kernels.
+///
+/// Left to itself, the planner would give nearly all of the tests' small cases to the direct ones.
 pub fn backends() -> Vec<Backend> {
-    cpu_backends()
+    let cuda = cuda_backends();
+    let direct = cuda.last().map(|newest| newest.forcing("direct"));
+    let tiles = cuda.iter().map(|backend| backend.forcing("tiles"));
+    cpu_backends().into_iter().chain(direct).chain(tiles).collect()
 }
 
 /// Each device once, for tests that do not depend on the kernels' build.

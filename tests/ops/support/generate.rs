@@ -199,10 +199,7 @@ pub fn convolutions() -> impl Strategy<Value = Recipe> {
         let window = Window { kernel, stride, padding, dilation };
         let sides = std::iter::zip::<_, [usize; 2]>(window.least_image(), spare);
         let spatial = sides.map(|(least, spare)| least + spare).collect();
-        let recipe: Recipe = recipe;
-        // The patches' gradients are rounded before they are added up.
-        let dtype = if recipe.dtype == DType::F64 { DType::F64 } else { DType::F32 };
-        Recipe { batch, groups, inputs, outputs, spatial, window: Some(window), dtype, ..recipe }
+        Recipe { batch, groups, inputs, outputs, spatial, window: Some(window), ..recipe }
     };
     let all = (recipes(), window, sizes).prop_map(convolution);
     all.prop_filter("too large", |recipe| recipe.terms() <= MAX_TERMS)

@@ -6,7 +6,7 @@ mod window;
 
 #[cfg(feature = "cuda")]
 pub use backend::cuda_backend;
-pub use backend::{Backend, backends, cpu_backends, devices};
+pub use backend::{Backend, backends, cpu_backends, cuda_backends, devices};
 pub use case::{Case, Layout, Outcome, round_to, values};
 pub use generate::{Recipe, convolutions, for_all, recipes};
 #[cfg(feature = "cuda")]
