@@ -28,10 +28,11 @@ mod timer;
 mod trace;
 mod yardsticks;
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::time::Duration;
 use std::{fs, io};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use candle_core::Device;
 use clap::Parser;
 use cuda_emulator_control::Emulator;
@@ -109,7 +110,8 @@ impl Session {
         let contenders = if is_compared { &self.contenders[..] } else { &self.contenders[..1] };
         let contenders: Vec<_> =
             contenders.iter().flat_map(|of| of.with_rows(&self.cli.row, &entry.case)).collect();
-        let measurements = measure(entry, &contenders, &self.device, self.instruments.as_ref());
+        let run = || measure(entry, &contenders, &self.device, self.instruments.as_ref());
+        let measurements = catch_unwind(AssertUnwindSafe(run)).unwrap_or_else(|_| bail!("a panic"));
         let measurements = measurements.with_context(|| entry.case.name.clone());
         for measurement in passed(measurements, &mut self.failures).unwrap_or_default() {
             print::measurement(&self.results, &measurement);
