@@ -5,16 +5,17 @@
 use std::panic::catch_unwind;
 use std::time::{Duration, Instant};
 
-use clap::Parser;
 use fastrand::Rng;
 
-use crate::analysis::tests::{build, compared};
-use crate::cli::Cli;
-use crate::cubin::Cubin;
-use crate::profile::{self, Profile};
+use crate::analyse::profiles;
+use crate::analyse::tests::{build, compared};
+use crate::read::Selection;
+use crate::read::cubin::Cubin;
+use crate::read::profile::Profile;
+use crate::read::sass::tests::{assemble, listing, parse};
 use crate::report::Report;
-use crate::sass::tests::{assemble, listing};
-use crate::{gate, render, sass, text};
+use crate::report::gate::{self, Limits};
+use crate::{render, text};
 
 const QUICK_CASES: u64 = 300;
 const LONG_RUN: Duration = Duration::from_secs(150);
@@ -47,7 +48,9 @@ const TOKENS: [&str; 24] = [
 ];
 
 const PROGRAM: &str = "
+    S2R R9, SR_TID.X\nMOV R10, RZ
     .L_x_0:
+    LEA R11, R9, UR4, 0x2\nLDS.128 R4, [R11.X4+0x10]\nIADD3 R10, R10, 0x4, RZ\nISETP.NE.AND P2, PT, R10, 0x10, PT
     LDL.64 R2, [R1+0x8] ; write=1\nBAR.SYNC 0x0\n@P1 BRA `(.L_x_2)
     .L_x_1:
     FSETP.GEU.AND P6, PT, R2, -126, PT ; stall=13 wait=1\n@!P6 FMUL R2, R2, 0.5 ; stall=4
@@ -75,34 +78,31 @@ fn targets() -> [(&'static str, Target, Vec<Vec<u8>>); 4] {
     ]
 }
 
-fn cli() -> Cli {
-    Cli::parse_from(["nvcc-compare", "--max-spread", "5"])
-}
-
 fn show(report: &Report) {
     assert!(!render::terminal(report, true).contains('\x1b'));
     assert!(!render::html(report).contains('\0'));
-    let _ = (render::markdown(report), render::svg(report), gate::check(report, &cli()));
+    let limits = Limits { max_spread: Some(5.0), min_occupancy: Some(50.0), ..Limits::default() };
+    let _ = (render::markdown(report), render::svg(report), gate::check(report, &limits));
 }
 
 fn profile(bytes: &[u8]) -> bool {
     let parse = |bytes: &[u8]| Profile::parse("report".into(), &text::decode(bytes));
-    let profiles = parse(bytes)
-        .and_then(|mutated| profile::compare(&[mutated, parse(b"Duration ms 1")?], &cli()));
-    profiles.map(|profiles| show(&Report { profiles, ..Report::new() })).is_ok()
+    let compare =
+        |mutated| profiles::compare(&[mutated, parse(b"Duration ms 1")?], &Selection::default());
+    parse(bytes)
+        .and_then(compare)
+        .map(|profiles| show(&Report { profiles, ..Report::new() }))
+        .is_ok()
 }
 
 fn disassembly(bytes: &[u8]) -> bool {
-    let functions = sass::parse(&String::from_utf8_lossy(bytes), 86).ok();
-    let Some(code) =
-        functions.and_then(|mut all| all.remove("kernel")).filter(|code| !code.is_empty())
-    else {
-        return false;
-    };
-    let kernels = compared(&[build("mutated", code), build("original", assemble(PROGRAM))]);
-    let cycles = kernels[0].results[0].cycles().unwrap();
+    let Ok(code) = parse(&String::from_utf8_lossy(bytes)) else { return false };
+    let builds = vec![build("old", code), build("new", assemble(PROGRAM))];
+    let mut report = Report { kernels: compared(&builds), ..Report::new() };
+    let cycles = report.kernels[0].results[0].cycles().unwrap();
     assert!(cycles.is_finite() && cycles > 0.0);
-    show(&Report { kernels, ..Report::new() });
+    report.set_builds(builds);
+    show(&report);
     true
 }
 

@@ -1,77 +1,62 @@
-//! Shows which CUDA compiler makes a kernel slower, and why, without a GPU.
+//! Shows which CUDA compiler, flag or edit makes a kernel slower, and why.
 //!
-//! Data goes one way: `input` → `compile` → `cubin`, `sass` → `analysis` (using `model`) →
-//! `report` → `render`, `gate`. Profiler reports join the `report` through `profile`.
+//! Data goes one way, and each layer imports only those before it: `read`, `analyse`, `report`,
+//! `render`. The files beside this one join the layers, and are the only ones that know `Cli`.
 
-mod analysis;
+mod analyse;
 mod cli;
-mod compile;
-mod cubin;
+mod compare;
 #[cfg(test)]
 mod fuzz;
-mod gate;
-mod hint;
-mod input;
-mod measured;
-mod model;
 mod output;
-mod profile;
+mod read;
 mod render;
 mod report;
-mod sass;
 mod text;
 
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::Parser;
 
 use cli::Cli;
-use input::Inputs;
-use report::Report;
+use report::gate;
 
-const TOO_SLOW: u8 = 1;
+const OVER_LIMIT: u8 = 1;
 const ERROR: u8 = 2;
 
 fn main() -> ExitCode {
     cuda_toolchains::serve_nvrtc();
-    match run(&Cli::parse()) {
-        Ok(failures) if failures.is_empty() => ExitCode::SUCCESS,
-        Ok(failures) => {
-            for failure in failures {
-                eprintln!("too slow: {}", text::printable(&failure));
-            }
-            ExitCode::from(TOO_SLOW)
-        }
-        Err(error) => {
-            eprintln!("error: {}", text::printable(&format!("{error:#}")));
-            ExitCode::from(ERROR)
-        }
-    }
+    ExitCode::from(run(&Cli::from_arguments()).unwrap_or_else(|error| {
+        complain("error", &[format!("{error:#}")]);
+        ERROR
+    }))
 }
 
-/// Returns the limits that were broken.
-fn run(cli: &Cli) -> Result<Vec<String>> {
+fn run(cli: &Cli) -> Result<u8> {
     output::check_destinations(cli)?;
-    let inputs = Inputs::read(&cli.files)?;
-    let measured = cli.measured.as_deref().map(measured::read).transpose()?;
-
-    inputs.check_options(cli)?;
-
-    let mut report = Report::new();
-    if !inputs.profiles.is_empty() {
-        report.profiles = profile::compare(&inputs.profiles, cli)?;
-    }
-    if cli.files.is_empty() || !inputs.sources.is_empty() || !inputs.cubins.is_empty() {
-        let builds = compile::builds(&inputs, cli, &mut report.notes)?;
-        report.toolchains = builds.iter().map(|build| build.toolchain.clone()).collect();
-        report.kernels = analysis::compare(&builds, cli)?;
-    }
-    if let Some(saved) = inputs.saved {
-        report = saved.filtered(cli)?;
-    }
-    report.measured = measured.or(report.measured);
-
+    let report = compare::report(cli)?;
     output::write(&report, cli)?;
-    gate::check(&report, cli)
+
+    let limits = cli.limits();
+    let verdict = gate::check(&report, &limits);
+    complain("too slow", &verdict.too_slow);
+    complain("over a limit", &verdict.over_limit);
+    complain("error: cannot check the limit", &verdict.unchecked);
+    let has_failed_run = cli.run && !report.faults.is_empty();
+    if has_failed_run && !limits.is_any() {
+        complain("error", &report.faults);
+    }
+    Ok(if has_failed_run || !verdict.unchecked.is_empty() {
+        ERROR
+    } else if verdict.too_slow.is_empty() && verdict.over_limit.is_empty() {
+        0
+    } else {
+        OVER_LIMIT
+    })
+}
+
+fn complain(heading: &str, lines: &[String]) {
+    for line in lines {
+        eprintln!("{heading}: {}", text::printable(line));
+    }
 }

@@ -7,8 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, ensure};
 
 use crate::cli::Cli;
+use crate::read::files::{self, FOLDER_REPORT};
+use crate::render;
 use crate::report::Report;
-use crate::{input, render};
 
 type Render = fn(&Report) -> Result<String>;
 
@@ -26,18 +27,44 @@ fn destinations(cli: &Cli) -> impl Iterator<Item = (&'static str, &Path, Render)
 
 /// Refuses, before any compiling, a destination that is unusable or would destroy another file.
 pub fn check_destinations(cli: &Cli) -> Result<()> {
-    let inputs = cli.files.iter().chain(&cli.measured);
-    let mut taken: Vec<_> = inputs.filter_map(|path| path.canonicalize().ok()).collect();
+    let in_folders = cli.files.iter().map(|folder| folder.join(FOLDER_REPORT));
+    let named = cli
+        .files
+        .iter()
+        .chain(&cli.measured)
+        .cloned()
+        .chain(cli.arguments.iter().map(PathBuf::from));
+    let mut taken: Vec<_> =
+        named.chain(in_folders).filter_map(|path| path.canonicalize().ok()).collect();
+    if let Some(folder) = &cli.build_into {
+        let is_free =
+            fs::read_dir(folder).map_or(!folder.exists(), |mut entries| entries.next().is_none());
+        let is_ours = folder.join(FOLDER_REPORT).is_file()
+            && !taken
+                .iter()
+                .any(|input| folder.canonicalize().is_ok_and(|folder| input.starts_with(folder)));
+        ensure!(
+            is_free || is_ours,
+            "--build-into {} holds other files; name a new folder",
+            folder.display()
+        );
+        taken.extend(resolve(&folder.join(FOLDER_REPORT)));
+    }
     for (flag, path, _) in destinations(cli).filter(|&(_, path, _)| !is_stdout(path)) {
         let shown = path.display();
         let real =
             resolve(path).with_context(|| format!("{flag} {shown}: cannot open its folder"))?;
         ensure!(!real.is_dir(), "{flag} {shown} is a folder; expected a file");
-        ensure!(!taken.contains(&real), "{flag} {shown} is also an input or another output");
+        // A hard link is the same file under another name.
+        let is_same = |other: &PathBuf| {
+            *other == real
+                || real.is_file() && same_file::is_same_file(other, &real).unwrap_or(false)
+        };
+        ensure!(!taken.iter().any(is_same), "{flag} {shown} is also an input or another output");
         // As in `--json a.cubin b.cubin`, where the name for the output was forgotten.
         ensure!(
-            !input::is_users_own(&real),
-            "{flag} {shown} would overwrite code or a profile; {flag} takes the file to write"
+            !files::is_users_own(&real),
+            "{flag} {shown} would overwrite code or measurements; {flag} takes the file to write"
         );
         taken.push(real);
     }
@@ -58,7 +85,7 @@ fn is_stdout(path: &Path) -> bool {
 }
 
 pub fn write(report: &Report, cli: &Cli) -> Result<()> {
-    if !destinations(cli).any(|(_, path, _)| is_stdout(path)) {
+    if cli.build_into.is_none() && !destinations(cli).any(|(_, path, _)| is_stdout(path)) {
         print(&render::terminal(report, cli.verbose)).context("cannot print the report")?;
     }
     for (flag, path, render) in destinations(cli) {

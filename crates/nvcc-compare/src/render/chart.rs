@@ -34,29 +34,49 @@ pub struct Bar {
 
 impl Chart {
     pub fn svg(&self) -> Markup {
+        picture(&[self], &[])
+    }
+
+    /// Returns the drawing, and where it ends.
+    fn draw(&self, top: usize) -> (Markup, usize) {
         let bars = || self.groups.iter().flat_map(|group| &group.bars);
         let longest_label = bars().map(|bar| bar.label.chars().count()).max().unwrap_or(0);
         let left = MARGIN + CHARACTER * (longest_label.min(MAX_LABEL) + 2);
-        let mut height = MARGIN + ROW;
+        let mut height = top + ROW;
         let mut groups = Vec::new();
         for group in &self.groups {
             let full = if self.one_scale { largest(bars()) } else { largest(&group.bars) };
             groups.push(group.svg(left, height + ROW / 2, full));
             height += ROW / 2 + ROW * (1 + group.bars.len());
         }
-        height += MARGIN;
-        html! {
-            svg xmlns="http://www.w3.org/2000/svg" role="img" width=(WIDTH) height=(height)
-                viewBox=(format!("0 0 {WIDTH} {height}")) font-family="system-ui, sans-serif"
-                font-size="12" fill="#1f2328" {
-                title { (shorten(&self.title, MAX_TITLE)) }
-                // Its own background keeps it legible on a dark page.
-                rect width="100%" height="100%" rx="6" fill="#fff" {}
-                text x=(MARGIN) y=(MARGIN + 14) font-size="14" font-weight="600" {
-                    (shorten(&self.title, MAX_TITLE))
-                }
-                @for group in groups { (group) }
-            }
+        let drawing = html! {
+            text x=(MARGIN) y=(top + 14) font-size="14" font-weight="600" { (shorten(&self.title, MAX_TITLE)) }
+            @for group in groups { (group) }
+        };
+        (drawing, height + MARGIN)
+    }
+}
+
+/// Charts above one another, and notes below them.
+pub fn picture(charts: &[&Chart], notes: &[&str]) -> Markup {
+    let (mut drawings, mut height) = (Vec::new(), MARGIN);
+    for chart in charts {
+        let (drawing, bottom) = chart.draw(height);
+        drawings.push(drawing);
+        height = bottom;
+    }
+    for line in notes.iter().flat_map(|note| textwrap::wrap(note, MAX_TITLE)) {
+        drawings.push(html! { text x=(MARGIN) y=(height + 6) { (shorten(&line, MAX_TITLE)) } });
+        height += ROW;
+    }
+    html! {
+        svg xmlns="http://www.w3.org/2000/svg" role="img" width=(WIDTH) height=(height)
+            viewBox=(format!("0 0 {WIDTH} {height}")) font-family="system-ui, sans-serif"
+            font-size="12" fill="#1f2328" {
+            @if let Some(first) = charts.first() { title { (shorten(&first.title, MAX_TITLE)) } }
+            // Its own background keeps it legible on a dark page.
+            rect width="100%" height="100%" rx="6" fill="#fff" {}
+            @for drawing in drawings { (drawing) }
         }
     }
 }

@@ -3,9 +3,9 @@
 use std::collections::BTreeMap;
 
 use super::chart::{Bar, Chart, Group};
-use super::overview::NONE;
-use super::table::Table;
-use crate::report::{Figures, Kernel};
+use super::table::{NONE, Table};
+use crate::analyse::figures::{Figures, Kernel};
+use crate::report::Toolchain;
 use crate::text::{change, figure};
 
 /// How much of the instruction mix is shown unasked.
@@ -31,7 +31,7 @@ fn add_row(
     }
 }
 
-pub fn figures_table(kernel: &Kernel) -> Table {
+pub fn figures_table(kernel: &Kernel, toolchains: &[Toolchain]) -> Table {
     let (unit, mut table) = (&kernel.unit, by_toolchain(kernel, ""));
     let mut row = |title: &str, cell: &dyn Fn(&Figures) -> Option<String>| {
         add_row(&mut table, kernel, title, cell)
@@ -67,16 +67,35 @@ pub fn figures_table(kernel: &Kernel) -> Table {
         Some(format!("{:.2}", f.per_unit(f.hot_loop.stall_cycles?)))
     });
     row(&format!("modelled cycles/{unit}"), &|f| Some(format!("{:.2}", f.cycles()?)));
-    row("against the first", &|f| {
-        let (first, _) = kernel.results.split_first().filter(|(_, others)| !others.is_empty())?;
-        Some(change(f.cycles()? / first.cycles()?))
+    row("against its reference", &|f| {
+        let own = toolchains.iter().find(|toolchain| toolchain.name == f.toolchain)?;
+        Some(change(f.cycles()? / kernel.under(own.reference.as_ref()?)?.cycles()?))
     });
     row("busiest pipe", &|f| {
         let model = f.model.as_ref()?;
         let (pipe, busy) = model.busiest()?;
         Some(format!("{pipe} {:.0}%", 100.0 * busy / model.cycles))
     });
-    row("limited by", &|f| Some(f.model.as_ref()?.limited_by.clone()));
+    row("limited by", &|f| {
+        Some(
+            if f.waits_on_memory() { "DRAM, if uncached" } else { &f.model.as_ref()?.limited_by }
+                .into(),
+        )
+    });
+    table
+}
+
+pub fn parts_table(kernel: &Kernel) -> Table {
+    let is_modelled = kernel.results.iter().all(|figures| figures.model.is_some());
+    let mut table =
+        by_toolchain(kernel, if is_modelled { "modelled cycles" } else { "stall counts" });
+    for part in &kernel.parts {
+        let title =
+            format!("{}{}, per {}", part.name, if part.is_hot { " (hot)" } else { "" }, part.unit);
+        add_row(&mut table, kernel, &title, |f| {
+            Some(format!("{:.2}", part.under(&f.toolchain)?.cycles))
+        });
+    }
     table
 }
 

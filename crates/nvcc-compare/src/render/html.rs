@@ -2,13 +2,14 @@
 
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
-use super::outline::{Block, Outline, outline};
+use super::block::Block;
+use super::outline::{Outline, outline};
 use super::table::Table;
 use crate::report::Report;
 use crate::text::printable;
 
 pub fn html(report: &Report) -> String {
-    let Outline { overview, body } = outline(report);
+    let Outline { overview, kernels, profiles } = outline(report);
     let page = html! {
         (DOCTYPE)
         html lang="en" {
@@ -22,7 +23,8 @@ pub fn html(report: &Report) -> String {
             body {
                 h1 { "nvcc-compare" }
                 (blocks(&overview))
-                (blocks(&body))
+                (blocks(&kernels))
+                (blocks(&profiles))
             }
         }
     };

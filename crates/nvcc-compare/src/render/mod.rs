@@ -2,6 +2,7 @@
 //!
 //! `outline` decides what is said; the other modules only decide how it looks.
 
+mod block;
 mod chart;
 mod figures;
 mod html;
@@ -9,19 +10,40 @@ mod outline;
 mod overview;
 mod table;
 mod terminal;
+mod times;
 
 pub use html::html;
 pub use terminal::terminal;
 
 use crate::report::Report;
+use block::Block;
+use outline::{Outline, outline};
+use table::escape_markdown;
 
-/// The overview as a Markdown table.
+/// The overview and the profiles, with their notes.
 pub fn markdown(report: &Report) -> String {
-    let tables = overview::tables(report);
-    tables.iter().map(table::Table::markdown).collect::<Vec<_>>().join("\n")
+    let Outline { overview, profiles, .. } = outline(report);
+    let paragraph = |block: &Block| match block {
+        Block::Table(table) => Some(table.markdown()),
+        // The first table needs no heading, and a page that includes it has its own.
+        Block::Heading(text) if text == outline::OVERVIEW => None,
+        Block::Heading(text) => Some(format!("**{}**\n", escape_markdown(text))),
+        Block::Text(text) | Block::Note(text) => Some(escape_markdown(text) + "\n"),
+        Block::Code(_) | Block::Chart(_) | Block::Details(..) => None,
+    };
+    overview.iter().chain(&profiles).filter_map(paragraph).collect::<Vec<_>>().join("\n")
 }
 
-/// The overview as a picture of its own, if there is anything to draw.
+/// The overview's charts and notes as one picture, if there is anything to draw.
 pub fn svg(report: &Report) -> Option<String> {
-    Some(overview::chart(report)?.svg().into_string() + "\n")
+    let (mut charts, mut notes) = (Vec::new(), Vec::new());
+    let overview = outline(report).overview;
+    for block in &overview {
+        match block {
+            Block::Chart(chart) => charts.push(chart),
+            Block::Note(note) => notes.push(note.as_str()),
+            _ => {}
+        }
+    }
+    (!charts.is_empty()).then(|| chart::picture(&charts, &notes).into_string() + "\n")
 }

@@ -1,33 +1,26 @@
 //! What the terminal and the page say, in order.
 
-use super::chart::Chart;
-use super::figures::{figures_table, mix_table, pipes_chart};
-use super::overview::{self, NONE, TOP_METRICS};
-use super::table::Table;
-use crate::measured::{Measured, Time};
-use crate::report::{CauseKind, Excerpt, Explanation, Kernel, ProfiledKernel, Report};
+use super::block::Block;
+use super::figures::{figures_table, mix_table, parts_table, pipes_chart};
+use super::overview::{self, TOP_METRICS};
+use super::times;
+use crate::analyse::figures::{CauseKind, Excerpt, Explanation, Kernel, LEVEL};
+use crate::analyse::profiles::ProfiledKernel;
+use crate::report::Report;
 use crate::text::list;
 
-pub enum Block {
-    Heading(String),
-    Text(String),
-    Note(String),
-    Code(String),
-    Table(Table),
-    Chart(Chart),
-    /// Shown on request, under a title.
-    Details(&'static str, Vec<Block>),
-}
+pub const OVERVIEW: &str = "Overview";
 
 pub struct Outline {
     pub overview: Vec<Block>,
-    pub body: Vec<Block>,
+    pub kernels: Vec<Block>,
+    pub profiles: Vec<Block>,
 }
 
 pub fn outline(report: &Report) -> Outline {
     let mut overview = Vec::new();
     if !report.kernels.is_empty() {
-        overview.push(Block::Heading("Overview".into()));
+        overview.push(Block::Heading(OVERVIEW.into()));
         overview.extend(overview::cycles_chart(report).map(Block::Chart));
         overview.push(Block::Table(overview::cycles_table(report)));
         let compilers = report.toolchains.iter().map(|toolchain| {
@@ -35,27 +28,59 @@ pub fn outline(report: &Report) -> Outline {
             if compiler.contains(name) { compiler.clone() } else { format!("{name} ({compiler})") }
         });
         overview.push(Block::Note(format!(
-            "From {}. Cycles are modelled, not measured: one scheduler's, for one warp, in the hot loop alone.",
+            "From {}. Cycles are modelled, not measured: one scheduler's, for one warp, in the hot loop unless another part is named.",
             list(compilers)
         )));
     }
+    overview.extend(report.kernels.iter().flat_map(|kernel| gaps(report, kernel)).map(Block::Note));
     if report.toolchains.len() == 1 {
         overview.push(Block::Note(
-            "There is only one toolchain here; name others with --toolchains.".into(),
+            "There is only one build here; name others with --toolchains or --flags.".into(),
         ));
     }
+    overview.extend(report.measured.iter().flat_map(|measured| times::benchmark(report, measured)));
+    overview.extend(report.timings.iter().flat_map(|timings| times::runs(report, timings)));
+    overview.extend(overview::profiles_chart(report).map(Block::Chart));
     overview.extend(report.notes.iter().cloned().map(Block::Note));
-    if let Some(measured) = &report.measured {
-        overview.extend(measurements(report, measured));
-    }
-    overview.extend(overview::times_chart(report).map(Block::Chart));
-    let body =
-        report.kernels.iter().flat_map(kernel).chain(report.profiles.iter().flat_map(profiled));
-    Outline { overview, body: body.collect() }
+    overview.extend(report.faults.iter().cloned().map(Block::Note));
+    let kernels = report.kernels.iter().flat_map(|own| kernel(own, report)).collect();
+    Outline { overview, kernels, profiles: report.profiles.iter().flat_map(profiled).collect() }
 }
 
-fn kernel(kernel: &Kernel) -> Vec<Block> {
-    let mut blocks = vec![Block::Heading(kernel.name.clone()), Block::Table(figures_table(kernel))];
+/// Why the overview has no figure, or no comparison, for a kernel.
+fn gaps(report: &Report, kernel: &Kernel) -> Vec<String> {
+    let names = || report.toolchains.iter().map(|toolchain| toolchain.name.as_str());
+    let lacks_cycles =
+        |name: &&str| kernel.under(name).is_some_and(|figures| figures.model.is_none());
+    let is_unmatched = |name: &&str| {
+        let has_more = |other: &str| {
+            kernel
+                .parts
+                .iter()
+                .any(|part| part.addition(other, name).is_some_and(|added| added >= LEVEL))
+        };
+        kernel.results.iter().any(|other| {
+            kernel.parts.iter().any(|part| part.under(&other.toolchain).is_some())
+                && has_more(&other.toolchain)
+        })
+    };
+    let gaps: [(_, Vec<_>); 3] = [
+        ("is missing from", names().filter(|name| kernel.under(name).is_none()).collect()),
+        ("is not modelled under", names().filter(lacks_cycles).collect()),
+        (
+            "has a loop that is not compared, for lack of a match, under",
+            names().filter(is_unmatched).collect(),
+        ),
+    ];
+    let gaps = gaps.into_iter().filter(|(_, names)| !names.is_empty());
+    gaps.map(|(gap, names)| format!("{} {gap} {}.", kernel.title(), list(names))).collect()
+}
+
+fn kernel(kernel: &Kernel, report: &Report) -> Vec<Block> {
+    let mut blocks = vec![
+        Block::Heading(kernel.title()),
+        Block::Table(figures_table(kernel, &report.toolchains)),
+    ];
     blocks.extend((!kernel.notes.is_empty()).then(|| Block::Note(kernel.notes.join(" "))));
     let (level, different): (Vec<_>, Vec<_>) =
         kernel.explanations.iter().partition(|explanation| explanation.causes.is_empty());
@@ -65,6 +90,9 @@ fn kernel(kernel: &Kernel) -> Vec<Block> {
     }
     let level: Vec<_> = level.iter().map(|explanation| explanation.summary.as_str()).collect();
     blocks.extend((!level.is_empty()).then(|| Block::Text(level.join(" "))));
+    if kernel.parts.len() > 1 {
+        blocks.push(Block::Details("Every loop", vec![Block::Table(parts_table(kernel))]));
+    }
     let details =
         pipes_chart(kernel).map(Block::Chart).into_iter().chain([Block::Table(mix_table(kernel))]);
     blocks.push(Block::Details("Hot loop: pipes and instruction mix", details.collect()));
@@ -91,70 +119,22 @@ fn explained(explanation: &Explanation, shown: &mut Vec<CauseKind>) -> Vec<Block
 }
 
 fn profiled(kernel: &ProfiledKernel) -> Vec<Block> {
-    let mut blocks = vec![Block::Heading(format!("Nsight Compute: {}", kernel.name))];
+    let mut blocks = vec![Block::Heading(format!("Nsight Compute: {}", kernel.title()))];
     blocks.extend(kernel.summaries.iter().cloned().map(Block::Text));
     let top = overview::metrics_table(kernel, 0..TOP_METRICS);
-    blocks.push(if top.rows.is_empty() {
-        Block::Text("No metric changed.".into())
-    } else {
-        Block::Table(top)
-    });
+    if !top.rows.is_empty() {
+        blocks.push(Block::Table(top));
+    } else if (0..kernel.reports.len()).filter(|&report| kernel.is_in(report)).count() > 1 {
+        blocks.push(Block::Text("No metric changed.".into()));
+    }
     let rest = overview::metrics_table(kernel, TOP_METRICS..usize::MAX);
     if !rest.rows.is_empty() {
+        blocks.push(Block::Note(format!(
+            "{} more metrics changed less; --verbose and --html list them.",
+            rest.rows.len()
+        )));
         blocks.push(Block::Details("Smaller changes", vec![Block::Table(rest)]));
     }
     blocks.extend(kernel.notes.iter().cloned().map(Block::Note));
     blocks
-}
-
-fn measurements(report: &Report, measured: &Measured) -> Vec<Block> {
-    let Measured { gpu, arch, shape, times, .. } = measured;
-    if times.is_empty() {
-        return vec![Block::Note(
-            "Nothing was measured: the timings were made without a GPU.".into(),
-        )];
-    }
-    let modelled = |time: &Time| {
-        let name = time.kernel.as_ref()?;
-        let kernels = report.kernels.iter().filter(|kernel| kernel.unit != "pass");
-        let mut results =
-            kernels.flat_map(|kernel| kernel.results.iter().map(move |figures| (kernel, figures)));
-        let (_, figures) = results.find(|(kernel, figures)| {
-            figures.toolchain == time.toolchain && (kernel.name == *name || figures.symbol == *name)
-        })?;
-        let other_arch = Some(format!("sm_{}", figures.arch)).filter(|own| own != arch);
-        Some(format!(
-            "{:.2}{}",
-            figures.cycles()?,
-            other_arch.map_or(String::new(), |own| format!(" ({own})"))
-        ))
-    };
-    let mut table = Table::new([
-        "phase",
-        "toolchain",
-        "median, ms",
-        "p10 to p90",
-        "runs",
-        "measured cycles",
-        "modelled cycles",
-    ]);
-    table.rows.extend(times.iter().map(|time| {
-        vec![
-            time.phase.clone(),
-            time.toolchain.clone(),
-            format!("{:.3}", time.median_ms),
-            format!("{:.3} to {:.3}", time.p10_ms, time.p90_ms),
-            time.runs.to_string(),
-            format!("{:.2}", measured.cycles(time)),
-            modelled(time).unwrap_or(NONE.into()),
-        ]
-    }));
-    vec![
-        Block::Heading(format!("Measured on {gpu} ({arch}), shape {shape}")),
-        Block::Table(table),
-        Block::Note(format!(
-            "Measured cycles are the whole phase's, per unit of work, at {} MHz.",
-            measured.clock_khz / 1000
-        )),
-    ]
 }

@@ -2,6 +2,9 @@
 
 use comfy_table::{CellAlignment, presets};
 
+/// What stands in a table where there is no figure.
+pub const NONE: &str = "-";
+
 pub struct Table {
     pub header: Vec<String>,
     pub rows: Vec<Vec<String>>,
@@ -15,7 +18,8 @@ impl Table {
     /// Whether a column holds figures, which line up on the right.
     pub fn is_numeric(&self, column: usize) -> bool {
         let mut cells = self.rows.iter().filter_map(|row| row.get(column));
-        column > 0 && cells.all(|cell| !cell.starts_with(char::is_alphabetic))
+        let is_names = ["build", "toolchain"].contains(&self.header[column].as_str());
+        column > 0 && !is_names && cells.all(|cell| !cell.starts_with(char::is_alphabetic))
     }
 
     pub fn plain(&self) -> String {
@@ -23,11 +27,7 @@ impl Table {
     }
 
     pub fn markdown(&self) -> String {
-        let escape = |cell: &str| {
-            let cell = cell.replace(char::is_control, " ");
-            crate::text::regex!(r"[\\`*\[\]<>|&~$]|\b_|_\b").replace_all(&cell, r"\$0").into_owned()
-        };
-        format!("{}\n", self.lay_out(presets::ASCII_MARKDOWN, escape))
+        format!("{}\n", self.lay_out(presets::ASCII_MARKDOWN, escape_markdown))
     }
 
     fn lay_out(&self, preset: &str, escape: impl Fn(&str) -> String) -> comfy_table::Table {
@@ -44,4 +44,9 @@ impl Table {
         }
         table
     }
+}
+
+pub fn escape_markdown(text: &str) -> String {
+    let text = text.replace(char::is_control, " ");
+    crate::text::regex!(r"[\\`*\[\]<>|&~$]|\b_|_\b|^#").replace_all(&text, r"\$0").into_owned()
 }

@@ -1,16 +1,17 @@
 //! The report as plain text.
 
-use super::outline::{Block, Outline, outline};
+use super::block::Block;
+use super::outline::{Outline, outline};
 use crate::report::Report;
 use crate::text::printable;
 
 const WIDTH: usize = 100;
 
 pub fn terminal(report: &Report, verbose: bool) -> String {
-    let Outline { overview, body } = outline(report);
+    let Outline { overview, kernels, profiles } = outline(report);
     let mut paragraphs = Vec::new();
     // The overview comes last, where it stays on the screen.
-    for block in body.iter().chain(&overview) {
+    for block in kernels.iter().chain(&profiles).chain(&overview) {
         push(block, verbose, &mut paragraphs);
     }
     printable(&(paragraphs.join("\n\n") + "\n"))

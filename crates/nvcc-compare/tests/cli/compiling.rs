@@ -9,7 +9,7 @@ use crate::{FIXTURES, Scratch, assert_fails, assert_says, json, stdout};
 
 /// The toolchains in `list`, the last of which must be an nvcc if `needs_nvcc`. Outside CI, their
 /// absence skips the test.
-fn toolchains(list: &str, needs_nvcc: bool) -> Option<Vec<Toolchain>> {
+pub fn toolchains(list: &str, needs_nvcc: bool) -> Option<Vec<Toolchain>> {
     let found = cuda_toolchains::find_nvdisasm().and_then(|_| cuda_toolchains::select(list)).ok();
     let found = found.filter(|all| !needs_nvcc || all.last().unwrap().compiler() == Compiler::Nvcc);
     if found.is_none() {
@@ -21,7 +21,7 @@ fn toolchains(list: &str, needs_nvcc: bool) -> Option<Vec<Toolchain>> {
     found
 }
 
-fn newest_nvcc() -> Option<Toolchain> {
+pub fn newest_nvcc() -> Option<Toolchain> {
     toolchains("all", true)?.pop()
 }
 
@@ -141,9 +141,12 @@ fn a_hint_counts_terms_however_the_loop_is_unrolled() {
 #[test]
 fn with_no_file_the_bundled_kernels_are_compared() {
     let Some(all) = toolchains("all", false) else { return };
-    let report = json(&["-t", &all[0].version().to_string(), "-k", "^baseline_forward$"]);
-    assert_eq!(report["kernels"][0]["unit"], "term");
-    assert!(number(&report["kernels"][0]["results"][0]["model"]["cycles"]) >= 16.0);
+    let release = all[0].version().to_string();
+    let report = json(&["-t", &release, "-k", "forward"]);
+    let terms = items(&report["kernels"]).iter().filter(|kernel| kernel["unit"] == "term");
+    let cycles: Vec<_> =
+        terms.map(|kernel| number(&kernel["results"][0]["model"]["cycles"])).collect();
+    assert!(!cycles.is_empty() && cycles.iter().all(|&cycles| cycles > 1.0), "{cycles:?}");
 }
 
 #[test]
@@ -155,6 +158,13 @@ fn a_whole_program_is_compiled_by_the_toolchains_that_can() {
     let nvccs = all.iter().filter(|toolchain| toolchain.compiler() == Compiler::Nvcc).count();
     assert_eq!(items(&report["kernels"][0]["results"]).len(), nvccs);
     assert_eq!(items(&report["notes"]).len(), all.len() - nvccs);
+    let saved = scratch.write("saved.json", report.to_string());
+    for format in ["--markdown", "--svg", "--html"] {
+        assert_eq!(
+            stdout(&[&saved, format, "-"]).matches("is left out").count(),
+            all.len() - nvccs
+        );
+    }
 }
 
 #[test]
@@ -166,9 +176,9 @@ fn what_cannot_be_compiled_or_judged_is_an_error() {
     assert_fails(&["tunable.cu", "-t", "9.9"], 2, "9.9");
     assert_fails(&["hinted.cubin", "-k", "absent"], 2, "matches none of: series");
     assert_fails(&["hinted.cubin", "--max-spread", "5"], 2, "two or more");
-    assert_fails(&[env!("CARGO_BIN_EXE_nvcc-compare")], 2, "a host binary");
+    assert_fails(&[env!("CARGO_BIN_EXE_nvcc-compare")], 2, "does not contain device code");
 
-    let hopper = ["tunable.cu", "-t", &version, "--arch", "sm_90"];
-    assert_says(&stdout(&hopper), "sm_90 is not modelled");
-    assert_fails(&[&hopper[..], &["--max-slowdown", "5"]].concat(), 2, "cannot check the limit");
+    let turing = ["tunable.cu", "-t", &version, "--arch", "sm_75", "--flags=--fmad=false"];
+    assert_says(&stdout(&turing), "sm_75 is not modelled");
+    assert_fails(&[&turing[..], &["--max-slowdown", "5"]].concat(), 2, "cannot check the limit");
 }

@@ -40,6 +40,67 @@ fn limits_set_the_exit_status() {
     assert_fails(&["before.txt", "after.csv", "--max-spread", "NaN"], 2, "expected a percentage");
 }
 
+/// A profile of launches, each a kernel, its blocks and its milliseconds.
+fn profile(scratch: &Scratch, name: &str, launches: &[(&str, u32, f64)]) -> String {
+    let launch = |(kernel, blocks, time): &(&str, u32, f64)| {
+        format!(
+            "{kernel}() ({blocks}, 1, 1)x(32, 1, 1), Context 1, Stream 7\nDuration ms {time:.4}\n"
+        )
+    };
+    scratch.write(name, launches.iter().map(launch).collect::<String>())
+}
+
+#[test]
+fn no_launch_hides_behind_another_or_goes_missing() {
+    let scratch = Scratch::new();
+    let before = profile(&scratch, "before.txt", &[("f", 900, 2.0), ("f", 90, 0.4), ("g", 5, 1.0)]);
+    let (large, small, other) = (("f", 900, 2.0), ("f", 90, 0.4), ("g", 5, 1.0));
+    for (launches, status, words) in [
+        (
+            &[("f", 900, 2.2), small, ("f", 1, 0.001), other][..],
+            1,
+            "+10.0% on before at (900, 1, 1)",
+        ),
+        // The same grid, with almost nothing to do.
+        (&[("f", 900, 2.2), ("f", 900, 0.001), small, other], 1, "+10.0% on before at (900, 1, 1)"),
+        (&[large, small, ("g", 10, 1.5)], 1, "g(): after is +50.0%"),
+        (&[large, small, other, ("g", 1, 0.5)], 1, "+50.0% on before over all its launches"),
+        (&[small, other], 2, "after has no launch of (900, 1, 1)"),
+        (&[large, small, ("h", 5, 1.0)], 2, "g(): after has no such kernel"),
+    ] {
+        let after = profile(&scratch, "after.txt", launches);
+        assert_fails(&[&before, &after, "--max-slowdown", "5"], status, words);
+    }
+    let repeated = profile(&scratch, "after.txt", &[large, small, other, ("g", 5, 1.02)]);
+    assert_says(&stdout(&[&before, &repeated, "--max-slowdown", "5"]), "the mean of 2 launches");
+}
+
+#[test]
+fn a_profile_that_holds_an_error_passes_no_limit() {
+    let scratch = Scratch::new();
+    let messages = "==WARNING== Clocks are not locked.\n==ERROR== LaunchFailed\n";
+    let partial = scratch.write("partial.txt", messages.to_owned() + &fixture("before.txt"));
+    assert_says(&stdout(&["before.txt", &partial]), "==ERROR== LaunchFailed");
+    assert_fails(&["before.txt", &partial, "--max-slowdown", "5"], 2, "==ERROR== LaunchFailed");
+    let empty = scratch.write("empty.txt", format!("{messages}Section: A\nDuration ns (!) nan"));
+    assert_fails(&["before.txt", &empty], 2, "==ERROR== LaunchFailed");
+}
+
+#[test]
+fn a_benchmarks_times_decide_in_place_of_the_model() {
+    let scratch = Scratch::new();
+    let mut measured: serde_json::Value = serde_json::from_str(&fixture("measured.json")).unwrap();
+    let time = |toolchain: &str, median: f64| {
+        serde_json::json!({"toolchain": toolchain, "phase": "sums", "kernel": "guarded_sums",
+            "median_ms": median, "p10_ms": median, "p90_ms": median, "runs": 9})
+    };
+    measured["times"] = serde_json::json!([time("11.1", 2.0), time("11.6", 2.04)]);
+    let measured = scratch.write("times.json", measured.to_string());
+    let arguments = ["report-v1.json", "-k", "guarded", "--measured", &measured, "--max-spread"];
+    stdout(&[&arguments[..], &["5"]].concat());
+    assert_fails(&[&arguments[..], &["1"]].concat(), 1, "sums: 11.6 is +2.0% on 11.1");
+}
+
 #[test]
 fn the_first_releases_report_still_opens() {
     let text = stdout(&["report-v1.json"]);
@@ -75,7 +136,7 @@ fn bad_input_is_named() {
         (&["before.txt"], "give two or more"),
         (&["before.txt", &damaged], "damaged.txt: line 13: Duration: expected a number"),
         (&[&newer], "its version is 2"),
-        (&["report-v1.json", "before.txt"], "must be the only file"),
+        (&["report-v1.json", "before.txt"], "not with Nsight Compute"),
         (&["report-v1.json", "--kernel", "absent"], "matches none of: blur"),
         (&["report-v1.json", "--measured", &negative], "must be positive"),
         (&["before.txt", "after.csv", "--toolchains", "12"], "need a .cu file"),
@@ -96,7 +157,14 @@ fn an_output_never_destroys_a_users_file() {
         assert_fails(&["--json", &precious, "before.txt", "after.csv"], 2, "would overwrite");
         assert_eq!(fs::read_to_string(precious).unwrap(), fixture(name));
     }
+    let damaged = scratch.write("damaged.txt", fixture("before.txt").replace("800.00", "8oo"));
+    for precious in [damaged, scratch.write("times.json", fixture("measured.json"))] {
+        assert_fails(&["--json", &precious, "before.txt", "after.csv"], 2, "would overwrite");
+    }
     let saved = scratch.write("saved.json", fixture("report-v1.json"));
+    fs::hard_link(&saved, scratch.path("link.html")).unwrap();
+    assert_fails(&[&saved, "--html", &scratch.path("link.html")], 2, "also an input");
+    assert_fails(&["--run", "tunable.cu", "--build-into", FIXTURES], 2, "holds other files");
     assert_fails(&[&saved, "--html", &saved], 2, "also an input");
     stdout(&["before.txt", "after.csv", "--json", &saved]);
 }

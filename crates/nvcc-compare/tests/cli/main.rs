@@ -2,6 +2,8 @@
 
 mod compiling;
 mod files;
+mod running;
+mod versions;
 
 use std::process::Command;
 
@@ -18,8 +20,17 @@ struct Outcome {
 
 /// Runs in the fixtures' folder.
 fn run(arguments: &[&str]) -> Outcome {
+    run_with(&[], arguments)
+}
+
+fn run_with(variables: &[(&str, &str)], arguments: &[&str]) -> Outcome {
     let mut command = Command::new(env!("CARGO_BIN_EXE_nvcc-compare"));
-    let output = command.args(arguments).current_dir(FIXTURES).output().unwrap();
+    let output = command
+        .envs(variables.iter().copied())
+        .args(arguments)
+        .current_dir(FIXTURES)
+        .output()
+        .unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();
     Outcome {
         status: output.status.code().unwrap(),

@@ -1,0 +1,13 @@
+//! Divides a kernel into its loops and the code around them.
+
+mod graph;
+mod regions;
+#[cfg(test)]
+mod tests;
+mod trips;
+mod warp;
+mod workload;
+
+pub use regions::{Flow, Region};
+pub use warp::Access;
+pub use workload::Workload;

@@ -1,0 +1,310 @@
+//! Gives every instruction of a kernel to a loop, or to the code outside the loops.
+//!
+//! A loop with a constant trip count is written out in its parent, so that it makes no difference
+//! to the regions whether a compiler unrolled it. So is a function that is always called.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use super::Workload;
+use super::graph::{Graph, SLOW_PATH, Span};
+use super::trips::{self, Trips};
+use super::warp::{Access, Warp};
+use crate::read::sass::Instruction;
+
+/// A loop whose trip count depends on the input is taken to run this often per pass of its parent.
+const ASSUMED_TRIPS: f64 = 32.0;
+/// The same for the loop that does what is left over from an unrolled one.
+const REMAINDER_TRIPS: f64 = 4.0;
+/// The most instructions that a loop or a function is written out to.
+const MAX_EXPANSION: usize = 1 << 15;
+const MAX_CALL_DEPTH: usize = 16;
+/// A loop so like its neighbour, with at most about half its work, is that neighbour's remainder.
+const REMAINDER_SIMILARITY: f64 = 0.9;
+const REMAINDER_FACTOR: f64 = 1.9;
+
+pub struct Flow<'a> {
+    /// The code outside the loops, then each loop.
+    pub regions: Vec<Region<'a>>,
+    /// By the instruction's address.
+    pub accesses: HashMap<u32, Access>,
+}
+
+#[derive(Clone, Default)]
+pub struct Region<'a> {
+    /// The longest way through, without the loops that are regions of their own.
+    pub pass: Vec<&'a Instruction>,
+    /// The branches that the pass does not take.
+    pub branches: Vec<&'a Instruction>,
+    pub workload: Workload<'a>,
+    /// How often a thread is taken to run the pass.
+    pub passes: f64,
+    /// The passes of constant loops that are written out in this pass.
+    pub inner_passes: f64,
+    /// With made-up parameters, which are the same for every build.
+    pub trips: Option<u64>,
+    /// 0 outside the loops.
+    pub depth: usize,
+    pub is_remainder: bool,
+    /// Another loop can run in its place.
+    pub is_alternative: bool,
+    /// It is in a slow path, or in a function that is not always called.
+    pub is_rare: bool,
+}
+
+/// A function or a loop, with the regions inside it, each followed by those inside that.
+#[derive(Clone, Default)]
+struct Body<'a> {
+    own: Region<'a>,
+    loops: Vec<Region<'a>>,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    WrittenOut(usize),
+    Separate,
+    SlowPath,
+}
+
+struct Builder<'a> {
+    code: &'a [Instruction],
+    start: Warp<'a>,
+    accesses: HashMap<u32, Access>,
+    /// By entry. `None` while it is being built, for recursion.
+    functions: BTreeMap<usize, Option<Body<'a>>>,
+    /// Slow paths, and functions that are not always called. Each counts once in the kernel.
+    rare: Vec<&'a Instruction>,
+}
+
+struct Function<'a> {
+    graph: Graph<'a>,
+    spans: Vec<Span>,
+    trips: BTreeMap<usize, Trips>,
+}
+
+impl<'a> Flow<'a> {
+    /// `code` must not be empty.
+    pub fn new(code: &'a [Instruction], arch: u32, block: [u32; 3]) -> Self {
+        let start = Warp::new(arch, block);
+        let (accesses, functions, rare) = Default::default();
+        let mut builder = Builder { code, start, accesses, functions, rare };
+        let Body { mut own, loops } = builder.function(0).unwrap_or_default();
+        own.branches.extend(builder.rare);
+        own.passes = 1.0;
+        Self { regions: std::iter::once(own).chain(loops).collect(), accesses: builder.accesses }
+    }
+
+    /// The loops directly inside a region.
+    pub fn children(&self, parent: usize) -> impl Iterator<Item = usize> {
+        let depth = self.regions[parent].depth;
+        let inside =
+            (parent + 1..self.regions.len()).take_while(move |&i| self.regions[i].depth > depth);
+        inside.filter(move |&index| self.regions[index].depth == depth + 1)
+    }
+}
+
+impl Region<'_> {
+    pub fn count(&self, opcode: &str) -> usize {
+        self.pass.iter().filter(|instruction| instruction.is(opcode)).count()
+    }
+}
+
+impl<'a> Builder<'a> {
+    /// The loops come with the first call only.
+    fn function(&mut self, entry: usize) -> Option<Body<'a>> {
+        if let Some(known) = self.functions.get(&entry) {
+            return Some(Body { own: known.as_ref()?.own.clone(), loops: Vec::new() });
+        }
+        if self.functions.values().filter(|body| body.is_none()).count() > MAX_CALL_DEPTH {
+            return None;
+        }
+        self.functions.insert(entry, None);
+        let graph = Graph::new(self.code, entry);
+        let spans = graph.spans();
+        let trips = trips::follow(&graph, &spans, &self.start, &mut self.accesses);
+        let body = self.body(&Function { graph, spans, trips }, 0);
+        self.functions.insert(entry, Some(body.clone()));
+        Some(body)
+    }
+
+    fn body(&mut self, function: &Function<'a>, index: usize) -> Body<'a> {
+        let (graph, span) = (&function.graph, &function.spans[index]);
+        let children = function.children(index);
+        let mut bodies: Vec<_> = children.iter().map(|&child| self.body(function, child)).collect();
+        let inner: Vec<_> = children.iter().map(|&child| &function.spans[child]).collect();
+        let roles = function.roles(&inner, &mut bodies);
+
+        let child_at = |block| inner.iter().position(|child| child.blocks.contains(&block));
+        let length = |block| match child_at(block) {
+            None => graph.length(block),
+            Some(child) if inner[child].head != block => 0,
+            Some(child) => {
+                bodies[child].own.pass.len() as i64
+                    * match roles[child] {
+                        Role::WrittenOut(trips) => trips as i64,
+                        Role::Separate => 0,
+                        Role::SlowPath => SLOW_PATH,
+                    }
+            }
+        };
+        let taken = BTreeSet::from_iter(graph.longest_path(span, length));
+
+        let mut body = Body::default();
+        for &block in graph.order.iter().filter(|block| span.blocks.contains(block)) {
+            match child_at(block) {
+                None => {
+                    self.add_block(&mut body, graph.instructions(block), taken.contains(&block))
+                }
+                Some(child) if inner[child].head == block => {
+                    let trips = function.trips.get(&block);
+                    let child_body = std::mem::take(&mut bodies[child]);
+                    self.add_loop(
+                        &mut body,
+                        child_body,
+                        roles[child],
+                        trips,
+                        taken.contains(&block),
+                    );
+                }
+                Some(_) => {}
+            }
+        }
+        if body.own.pass.is_empty() {
+            // All of it is a loop inside it. Its jump stands for it.
+            body.own.pass.extend(graph.instructions(span.head).last());
+        }
+        body.own.workload = Workload::new(&body.own.pass);
+        body
+    }
+
+    fn add_block(&mut self, body: &mut Body<'a>, code: &'a [Instruction], is_taken: bool) {
+        let is_slow_path = !is_taken && code.iter().any(Instruction::is_call);
+        for instruction in code {
+            match is_taken {
+                true => body.own.pass.push(instruction),
+                false if is_slow_path => self.rare.push(instruction),
+                false => body.own.branches.push(instruction),
+            }
+            let Some(entry) = instruction.callee else { continue };
+            let is_new = !self.functions.contains_key(&entry);
+            let Some(Body { own, loops }) = self.function(entry) else { continue };
+            let is_always = is_taken && instruction.guard.is_none();
+            if is_always
+                && body.own.pass.len() + own.pass.len() + own.branches.len() < MAX_EXPANSION
+            {
+                body.own.pass.extend(own.pass);
+                body.own.branches.extend(own.branches);
+            } else if is_new {
+                self.rare.extend([own.pass, own.branches].concat());
+            }
+            body.adopt(loops, if is_always { 1.0 } else { 1.0 / ASSUMED_TRIPS }, 0, !is_always);
+        }
+    }
+
+    fn add_loop(
+        &mut self,
+        body: &mut Body<'a>,
+        child: Body<'a>,
+        role: Role,
+        trips: Option<&Trips>,
+        is_taken: bool,
+    ) {
+        let Body { mut own, loops } = child;
+        match role {
+            Role::WrittenOut(trips) => {
+                body.own.branches.extend(own.branches.repeat(trips));
+                if is_taken {
+                    body.own.pass.extend(own.pass.repeat(trips));
+                    body.own.inner_passes += trips as f64 * (1.0 + own.inner_passes);
+                } else {
+                    body.own.branches.extend(own.pass.repeat(trips));
+                }
+                body.adopt(loops, trips as f64, 0, false);
+            }
+            Role::SlowPath => {
+                self.rare.extend([own.pass, own.branches].concat());
+                body.adopt(loops, 1.0 / ASSUMED_TRIPS, 0, true);
+            }
+            Role::Separate => {
+                own.trips = trips.map(|trips| trips.count);
+                let passes = match trips.filter(|trips| trips.is_constant) {
+                    _ if own.is_remainder => REMAINDER_TRIPS,
+                    Some(trips) => trips.count as f64,
+                    None => ASSUMED_TRIPS,
+                };
+                body.loops.push(Region { passes, depth: 1, ..own });
+                body.adopt(loops, passes, 1, false);
+            }
+        }
+    }
+}
+
+impl<'a> Body<'a> {
+    fn adopt(&mut self, loops: Vec<Region<'a>>, times: f64, levels: usize, is_rare: bool) {
+        self.loops.extend(loops.into_iter().map(|region| Region {
+            passes: f64::min(region.passes * times, f32::MAX.into()),
+            depth: region.depth + levels,
+            is_rare: region.is_rare || is_rare,
+            ..region
+        }));
+    }
+}
+
+impl Function<'_> {
+    /// The loops directly inside a span.
+    fn children(&self, parent: usize) -> Vec<usize> {
+        let holds = |outer: usize, inner: usize| {
+            let (outer_blocks, inner_blocks) =
+                (&self.spans[outer].blocks, &self.spans[inner].blocks);
+            outer != inner
+                && inner != 0
+                && (outer == 0 || outer_blocks.len() > inner_blocks.len())
+                && inner_blocks.is_subset(outer_blocks)
+        };
+        let inside: Vec<_> = (1..self.spans.len()).filter(|&span| holds(parent, span)).collect();
+        let is_direct = |&span: &usize| inside.iter().all(|&other| !holds(other, span));
+        inside.iter().copied().filter(is_direct).collect()
+    }
+
+    /// Also marks remainders and alternatives.
+    fn roles(&self, loops: &[&Span], bodies: &mut [Body]) -> Vec<Role> {
+        let after: Vec<_> = loops.iter().map(|span| self.graph.reachable_from(span.head)).collect();
+        let both_run = |a: usize, b: usize| {
+            after[a].contains(&loops[b].head) || after[b].contains(&loops[a].head)
+        };
+        for second in (1..loops.len()).filter(|&second| both_run(second - 1, second)) {
+            let [a, b] = [second - 1, second].map(|index| &bodies[index].own.workload);
+            let factor = a.unrolling(b);
+            if a.similarity(b) >= REMAINDER_SIMILARITY
+                && factor.max(1.0 / factor) >= REMAINDER_FACTOR
+            {
+                bodies[if factor < 1.0 { second } else { second - 1 }].own.is_remainder = true;
+            }
+        }
+        let is_main: Vec<_> = bodies
+            .iter()
+            .map(|body| !body.own.is_remainder && !is_range_reduction(&body.own))
+            .collect();
+        let role = |(index, Body { own, .. }): (usize, &mut Body)| {
+            own.is_alternative =
+                (0..loops.len()).any(|other| is_main[other] && !both_run(index, other));
+            let trips = self.trips.get(&loops[index].head).filter(|trips| trips.is_constant);
+            let room = MAX_EXPANSION / (own.pass.len() + own.branches.len());
+            match trips.and_then(|trips| usize::try_from(trips.count).ok()) {
+                _ if is_range_reduction(own) => Role::SlowPath,
+                Some(trips) if trips <= room && is_main[index] && !own.is_alternative => {
+                    Role::WrittenOut(trips)
+                }
+                _ => Role::Separate,
+            }
+        };
+        bodies.iter_mut().enumerate().map(role).collect()
+    }
+}
+
+/// The loop with which `sinf` and its kin reduce a huge angle: a long product of integers, into a
+/// local array.
+fn is_range_reduction(region: &Region) -> bool {
+    region.count("STL") > 0
+        && region.count("IMAD.WIDE.U32") + region.count("IMAD.HI.U32") > 0
+        && !region.pass.iter().any(|instruction| instruction.is_arithmetic())
+}

@@ -1,0 +1,16 @@
+//! A model of one warp scheduler, from documents and microbenchmarks. No constant is fitted to a
+//! kernel that it judges.
+
+mod machine;
+mod memory;
+pub mod occupancy;
+mod registers;
+mod scheduler;
+#[cfg(test)]
+mod tests;
+
+pub use machine::Machine;
+pub use scheduler::{Timing, simulate};
+
+pub const SCHEDULERS_PER_SM: u32 = 4;
+pub const WARP_SIZE: u32 = 32;
