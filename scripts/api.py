@@ -32,6 +32,12 @@ def plain(markup: str) -> str:
     return " ".join(text.split())
 
 
+def promise(declaration: str) -> str:
+    """Leaves out what may change freely. A trait's provided methods have lines of their own."""
+    declaration = declaration.replace("(/* private fields */);", " { /* private fields */ }")
+    return re.sub(r"// Provided methods? .*", "}", declaration)
+
+
 def declarations(page: Path, docs: Path) -> set[str]:
     markup = page.read_text().split('id="blanket-implementations"')[0]
     lines: list[str] = []
@@ -40,7 +46,7 @@ def declarations(page: Path, docs: Path) -> set[str]:
         lines += map(plain, found.splitlines() if "#[non_exhaustive]" in found else [found])
     lines += [plain(found) for kind, found in HEADER.findall(markup) if "trait-impl" not in kind]
     item = "::".join([*page.relative_to(docs).parts[:-1], page.name.split(".")[1]])
-    return {f"{item}: {line}" for line in lines if not UNSTABLE_TRAIT.search(line)}
+    return {f"{item}: {promise(line)}" for line in lines if not UNSTABLE_TRAIT.search(line)}
 
 
 def public_api(crate: str, flags: list[str]) -> set[str]:
