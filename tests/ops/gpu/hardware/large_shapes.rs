@@ -110,7 +110,10 @@ fn check_all(
         }
         failed
     };
-    let failures = cases.par_iter().filter(fails).take_any(12).count();
+    // In the global pool, these would hold up every test of the CPU's kernels.
+    let threads = std::thread::available_parallelism().unwrap().get().div_ceil(2);
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+    let failures = pool.install(|| cases.par_iter().filter(fails).take_any(12).count());
     assert_eq!(failures, 0, "stopped at this many failures");
     let terms = cases.iter().map(|(large, ..)| large.terms() as f64);
     let (total, most) = (terms.clone().sum::<f64>(), terms.fold(0.0, f64::max));
