@@ -11,12 +11,19 @@ pub fn check(who: &str, actual: &[Tensor], expected: &[Tensor]) -> Result<()> {
         bail!("{who} gave {} tensors, expected {}", actual.len(), expected.len());
     }
     actual.iter().zip(expected).enumerate().try_for_each(|(number, (actual, expected))| {
-        within(&format!("{who}, result {number}"), actual, expected, 1e-3)
+        within(&format!("{who}, result {number}"), actual, expected, 1e-3, false)
     })
 }
 
-/// `tolerance` is relative to the largest expected entry. NaN passes only where NaN is expected.
-pub fn within(what: &str, actual: &Tensor, expected: &Tensor, tolerance: f64) -> Result<()> {
+/// `tolerance` is relative to the largest expected entry. NaN passes only with `allow_nan`, and then
+/// only where it is expected.
+pub fn within(
+    what: &str,
+    actual: &Tensor,
+    expected: &Tensor,
+    tolerance: f64,
+    allow_nan: bool,
+) -> Result<()> {
     let values = |tensor: &Tensor| {
         tensor.to_device(&Device::Cpu)?.to_dtype(DType::F64)?.flatten_all()?.to_vec1::<f64>()
     };
@@ -25,7 +32,7 @@ pub fn within(what: &str, actual: &Tensor, expected: &Tensor, tolerance: f64) ->
     let scale = sizes.filter(|&size| size < HUGE).fold(0.0, f64::max);
     let is_close = |&(&actual, &expected): &(&f64, &f64)| match expected.is_finite() {
         true => (actual - expected).abs() <= tolerance * scale.max(expected.abs()),
-        false => actual == expected || (actual.is_nan() && expected.is_nan()),
+        false => allow_nan && actual.is_nan() && expected.is_nan(),
     };
     let close = actual.iter().zip(&expected).take_while(is_close).count();
     if close < actual.len().max(expected.len()) {

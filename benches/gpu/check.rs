@@ -90,6 +90,7 @@ impl<'a> Check<'a> {
         let Self { case, arguments, samples, inputs, outputs, .. } = self;
         let call = || case.shape.call(arguments, case.point, options);
         let ends = case.exponentials_per_term();
+        let has_nan = matches!(case.data, Data::NanInX | Data::NanInWeight);
         let x_gradients = ends * usize::from(case.tracked[0]);
         let results = weighted_step(call()?, arguments, &self.incoming)?;
         ensure!(results.len() == self.expected.len(), "{who} gave {} tensors", results.len());
@@ -106,10 +107,16 @@ impl<'a> Check<'a> {
                 }
                 Some(_) => (keep(result, &[outputs])?, gradient_tolerance),
             };
-            agreement::within(&format!("{who}, result {number}"), &kept, expected, tolerance)?;
+            agreement::within(
+                &format!("{who}, result {number}"),
+                &kept,
+                expected,
+                tolerance,
+                has_nan,
+            )?;
         }
         drop(results);
-        if case.tracked[1] && !matches!(case.data, Data::NanInX | Data::NanInWeight) {
+        if case.tracked[1] && !has_nan {
             // Every output's shares sum to 1, which no missed or repeated tile would leave true.
             let grad_bias = step(call()?, arguments)?.pop().expect("the bias is tracked");
             let sums = grad_bias.to_dtype(DType::F32)?.flatten_from(1)?.sum(1)?;
@@ -117,7 +124,7 @@ impl<'a> Check<'a> {
                 ends * case.shape.output_dims().iter().product::<usize>() / sums.dim(0)?;
             let expected = Tensor::full(readers as f32, sums.shape(), &Device::Cpu)?;
             let what = format!("{who}, the bias gradient's row sums");
-            agreement::within(&what, &sums, &expected, gradient_tolerance.max(1e-3))?;
+            agreement::within(&what, &sums, &expected, gradient_tolerance.max(1e-3), false)?;
         }
         Ok(())
     }

@@ -5,12 +5,12 @@
 #[path = "../common/agreement.rs"]
 mod agreement;
 mod chart;
+#[path = "../common/composed.rs"]
+mod composed;
 #[path = "../common/memory.rs"]
 mod memory;
 #[path = "../common/shapes.rs"]
 mod shapes;
-#[allow(dead_code)] // Only the bounds are compared here.
-#[path = "../common/workload.rs"]
 mod workload;
 
 use std::env;
@@ -22,11 +22,9 @@ use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
 use candle_core::{Device, Tensor};
-use candle_logsumexp_bound::Options;
 use serde::{Deserialize, Serialize};
 
 use shapes::SMALL;
-use workload::Op;
 
 const PEERS: [&str; 5] =
     ["this crate", "jax.jit", "torch.compile", "PyTorch eager", "composed candle"];
@@ -42,10 +40,9 @@ struct Reading {
 
 /// What `peer.py` does, for the two peers in Rust.
 fn serve(name: &str, mode: &str, inputs: &str, results: &str) -> Result<()> {
-    let op = if name == PEERS[0] { Op::Bounds } else { Op::Composed };
     let arguments = Tensor::read_npz_by_name(inputs, &ARGUMENTS)?.try_into().expect("four tensors");
     let arguments = if mode == "backward" { workload::track(arguments)? } else { arguments };
-    let step = || workload::step(op, &arguments, &Options::default());
+    let step = || workload::step(name != PEERS[0], &arguments);
     let named = step()?.into_iter().enumerate().map(|(k, result)| (format!("arr_{k}"), result));
     Tensor::write_npz(&named.collect::<Vec<_>>(), results)?;
 

@@ -1,6 +1,6 @@
 //! The CUDA side of the example.
 
-#[path = "../../benches/common/stopwatch.rs"]
+#[path = "stopwatch.rs"]
 mod stopwatch;
 
 use candle_core::{Device, Result};
@@ -13,6 +13,12 @@ pub fn open() -> std::result::Result<Device, String> {
 
 pub fn is_emulated() -> bool {
     cuda_emulator_control::Emulator::find().is_some()
+}
+
+/// While the result lives, candle keeps the shapes that its strided kernels take on the device,
+/// instead of uploading them for every launch.
+pub fn cache_shapes(device: &Device) -> Option<impl Sized + use<>> {
+    Some(device.as_cuda_device().ok()?.enable_cuda_graph_htod_cache())
 }
 
 /// The profiler stops when the result is dropped.

@@ -1,7 +1,5 @@
 //! A training step of the op, laid out for a profiler. See `docs/profiling.md`.
 
-#[path = "../common/device.rs"]
-mod device;
 #[cfg(feature = "cuda")]
 mod gpu;
 #[cfg(not(feature = "cuda"))]
@@ -91,7 +89,7 @@ fn main() -> Result<()> {
     };
 
     // Modules load, memory pools grow and shapes are cached before the capture begins.
-    let _shapes = device::cache_shapes(&device);
+    let _shapes = gpu::cache_shapes(&device);
     (0..WARM_UP_STEPS).try_for_each(|_| step(&mut Default::default()))?;
     device.synchronize()?;
 

@@ -20,6 +20,10 @@ pub fn is_emulated() -> bool {
     false
 }
 
+pub fn cache_shapes(_: &Device) -> Option<()> {
+    None
+}
+
 pub fn start_profiler(_: &Device) -> Result<impl Sized + use<>> {
     Ok(())
 }
