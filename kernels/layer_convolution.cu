@@ -149,21 +149,18 @@ template <class T> INLINE void gather_backward(const Convolution& p, const T* pa
     const T* first_tap = patches + p.run_start(p.terms(), group, channel * p.taps(), sample);
     u32 radii = (p.ends - 1) * p.matrices_len(p.terms());
     T centre = 0, radius = 0;
+    u32 left = p.columns.first_window(column), right = p.columns.end_window(column);
 #pragma unroll 1
-    for (u32 tap_x = 0; tap_x < p.columns.kernel; ++tap_x) {
-        u32 out_x = p.columns.reader(column, tap_x);
-        // Neighbouring threads read different taps, so a thread skips ahead to keep in step.
-        while (out_x >= p.columns.output && ++tap_x < p.columns.kernel) {
-            out_x = p.columns.reader(column, tap_x);
-        }
-        if (tap_x == p.columns.kernel) break;
-#pragma unroll 4
-        for (u32 tap_y = 0; tap_y < p.rows.kernel; ++tap_y) {
-            u32 out_y = p.rows.reader(row, tap_y);
+    for (u32 out_y = p.rows.first_window(row); out_y < p.rows.end_window(row); ++out_y) {
+        u32 tap_y = p.rows.tap(out_y, row);
+        if (tap_y == p.rows.kernel) continue;
+#pragma unroll 2
+        for (u32 out_x = left; out_x < right; ++out_x) {
+            u32 tap_x = p.columns.tap(out_x, column);
             u32 at = (tap_y * p.columns.kernel + tap_x) * p.slab_columns();
             at += out_y * p.columns.output + out_x;
-            centre += out_y < p.rows.output ? __ldg(first_tap + at) : T(0);
-            radius += out_y < p.rows.output ? __ldg(first_tap + radii + at) : T(0);
+            centre += tap_x < p.columns.kernel ? __ldg(first_tap + at) : T(0);
+            radius += tap_x < p.columns.kernel ? __ldg(first_tap + radii + at) : T(0);
         }
     }
     grad_x[to] = p.ends == 1 ? centre : T(0.5) * (centre - radius);

@@ -46,22 +46,16 @@ template <class T> INLINE void pool(const Pooling& p, const T* x, T* y) {
     y[index] = sum / p.taps();
 }
 
-// The outputs whose windows hold an input are those from `first_window` to before `end_window`.
-INLINE u32 first_window(const Axis& axis, u32 in) {
-    return in < axis.kernel ? 0 : (in - axis.kernel) / axis.stride + 1;
-}
-INLINE u32 end_window(const Axis& axis, u32 in) { return min(in / axis.stride + 1, axis.output); }
-
 // A thread for each pixel.
 template <class T>
 INLINE void pool_backward(const Pooling& p, const T* x, const T* grad, T* grad_x) {
     u32 index = thread_index(), plane = index, pixel = index % p.pixels();
     u32 column = take(plane, p.columns.input), row = take(plane, p.rows.input);
     if (plane >= p.planes) return;
-    u32 left = first_window(p.columns, column), right = end_window(p.columns, column);
+    u32 left = p.columns.first_window(column), right = p.columns.end_window(column);
     T sum = 0;
 #pragma unroll 1
-    for (u32 out_y = first_window(p.rows, row); out_y < end_window(p.rows, row); ++out_y) {
+    for (u32 out_y = p.rows.first_window(row); out_y < p.rows.end_window(row); ++out_y) {
 #pragma unroll 1
         for (u32 out_x = left; out_x < right; ++out_x) {
             if (p.maximum && winner(p, x + plane * p.pixels(), out_y, out_x) != pixel) continue;

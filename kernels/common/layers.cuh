@@ -40,10 +40,18 @@ struct Axis {
     // The input that a tap of an output reads. In the padding it is `input` or more, by wrapping.
     INLINE u32 source(u32 out, u32 tap) const { return out * stride + tap * dilation - padding; }
 
-    // The output whose tap reads an input; `output` or more if there is none.
-    INLINE u32 reader(u32 in, u32 tap) const {
-        u32 padded = in + padding, start = padded - tap * dilation;
-        return start <= padded && start % stride == 0 ? start / stride : output;
+    // The outputs whose windows span an input are those from `first_window` to before `end_window`.
+    INLINE u32 first_window(u32 in) const {
+        u32 span = (kernel - 1) * dilation + 1;
+        return in + padding < span ? 0 : (in + padding - span) / stride + 1;
+    }
+    INLINE u32 end_window(u32 in) const { return min((in + padding) / stride + 1, output); }
+
+    // The tap of such an output that reads the input; `kernel` if it falls between two.
+    INLINE u32 tap(u32 out, u32 in) const {
+        u32 offset = in + padding - out * stride;
+        if (dilation == 1) return offset;
+        return offset % dilation == 0 ? offset / dilation : kernel;
     }
 };
 
