@@ -42,6 +42,7 @@ mod linear;
 mod logsumexp;
 mod loss;
 mod normalisation;
+mod normaliser;
 mod pooling;
 mod precision;
 mod rounding;
