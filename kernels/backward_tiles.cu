@@ -14,13 +14,6 @@
 #include "common/saved.cuh"
 #include "common/tiles.cuh"
 
-#ifndef FORM
-#define FORM 0
-#endif
-#ifndef ORDER
-#define ORDER 0
-#endif
-
 namespace {
 
 // The bounded path's limits on |w·x / t|, on |bias / t| and on a gain. Within them a flow, which
@@ -42,13 +35,14 @@ template <class Traits> struct Backward {
     using Gains = Stager<ROWS, DEPTH, THREADS>;
     static constexpr int STAGED_OUTPUTS = DEPTH / ROW_GROUPS;
 
+    struct Chunk {
+        RowValues<T, ENDS, ROWS, DEPTH> gains, shifts;
+        Two<T> parameters[DEPTH + 1][COLUMNS]; // the hot loop reads one step ahead
+        Two<T> weight_gradients[DEPTH][THREADS];
+    };
     struct Shared {
         union {
-            struct {
-                RowValues<T, ENDS, ROWS, DEPTH> gains, shifts;
-                Two<T> parameters[DEPTH + 1][COLUMNS]; // the hot loop reads one step ahead
-                Two<T> weight_gradients[DEPTH][THREADS];
-            } chunk;
+            Chunk chunk;
             T cells[ENDS][COLUMNS][ROWS + 1];
         };
         Pixel pixels[ROWS + COLUMNS]; // of each row, then of each input
@@ -67,13 +61,14 @@ template <class Traits> struct Backward {
     const BackwardSources& from;
     Shared& shared;
     TileIndex tile;
+    u32 thread;
     u32 last_output, first_row;
     T x[CELLS], x_gradients[CELLS];
 
-    static INLINE u32 own_column() { return threadIdx.x % COLUMNS; }
-    static INLINE u32 own_first_row() { return threadIdx.x / COLUMNS * THREAD_ROWS; }
-    static INLINE u32 staged_step(int k) { return k * ROW_GROUPS + threadIdx.x / COLUMNS; }
-    INLINE Gains gains() const { return Gains::along(p.positions.value > 1); }
+    INLINE u32 own_column() const { return thread % COLUMNS; }
+    INLINE u32 own_first_row() const { return thread / COLUMNS * THREAD_ROWS; }
+    INLINE u32 staged_step(int k) const { return k * ROW_GROUPS + thread / COLUMNS; }
+    INLINE Gains gains() const { return Gains::along(p.positions.value > 1, thread); }
 
     // Rows, inputs and outputs past the edge repeat the last one. The rows get no gain, and none of
     // them is written.
@@ -82,11 +77,13 @@ template <class Traits> struct Backward {
     }
     INLINE u32 channel_out(u32 output) const { return tile.group * p.outputs + min(output, last_output - 1); }
 
-    // Cells pass through shared memory, so that lanes can go along the contiguous axis of x: a
+    // Where x is a plain matrix, lanes that go along inputs read and write it as it is.
+    INLINE bool x_is_matrix() const { return p.window.height * p.window.width == 1 && p.window.padding == 0; }
+
+    // Other cells pass through shared memory, so that lanes can go along the pixels: a
     // thread keeps to one row or to one input, and steps along the other. Calls
     // `visit(n, pixel, exists, index in shared.cells[end])` for the thread's n-th pixel.
     template <class Visit> INLINE void for_each_pixel(bool along_rows, Visit visit) const {
-        u32 thread = fresh_thread_index();
         u32 row = along_rows ? thread % ROWS : thread / COLUMNS;
         u32 column = along_rows ? thread / ROWS : thread % COLUMNS;
         u32 rows_left = p.rows - first_row, columns_left = grid.columns - tile.column * COLUMNS;
@@ -119,27 +116,38 @@ template <class Traits> struct Backward {
     }
 
     INLINE void locate_rows() {
-        if (threadIdx.x < ROWS) {
-            u32 row = min(first_row + threadIdx.x, p.rows - 1);
-            shared.pixels[threadIdx.x] = pixel_of_row(p, row);
-            shared.entries[threadIdx.x] = entry_of_row(p, row);
+        if (thread < ROWS) {
+            u32 row = min(first_row + thread, p.rows - 1);
+            shared.pixels[thread] = pixel_of_row(p, row);
+            shared.entries[thread] = entry_of_row(p, row);
         }
         __syncthreads();
     }
 
     // Returns the largest |x| of the thread's input that is a number.
     INLINE T load_cells() {
-        if (is_half<T>(p.dtype)) stage_cells<true>();
-        else stage_cells<false>();
-        __syncthreads();
+        if (x_is_matrix() && !is_half<T>(p.dtype)) {
+            u32 start = shared.pixels[ROWS + own_column()].offset, own_row = first_row + thread / COLUMNS * THREAD_ROWS;
+#pragma unroll
+            for (int k = 0; k < CELLS; ++k) {
+                u32 row = min(own_row + k % THREAD_ROWS, p.rows - 1);
+                x[k] = __ldg(static_cast<const T*>(k < THREAD_ROWS ? p.lower : p.upper) + (start + row * p.sample_stride));
+            }
+        } else {
+            if (is_half<T>(p.dtype)) stage_cells<true>();
+            else stage_cells<false>();
+            __syncthreads();
+#pragma unroll
+            for (int k = 0; k < CELLS; ++k) x[k] = own_cell(k);
+        }
         T peak = 0;
 #pragma unroll
-        for (int k = 0; k < CELLS; ++k) x[k] = own_cell(k), x_gradients[k] = 0, peak = fmax(peak, fabs(x[k]));
-        shared.x_peaks[threadIdx.x / COLUMNS][own_column()] = peak;
+        for (int k = 0; k < CELLS; ++k) x_gradients[k] = 0, peak = fmax(peak, fabs(x[k]));
+        shared.x_peaks[thread / COLUMNS][own_column()] = peak;
         __syncthreads();
 #pragma unroll
         for (int group = 0; group < ROW_GROUPS; ++group) peak = fmax(peak, shared.x_peaks[group][own_column()]);
-        if (threadIdx.x < COLUMNS) shared.chunk.parameters[DEPTH][threadIdx.x] = {};
+        if (thread < COLUMNS) shared.chunk.parameters[DEPTH][thread] = {};
         return peak;
     }
 
@@ -148,23 +156,35 @@ template <class Traits> struct Backward {
         return u64(split / max(to.splits_per_part, 1u)) * to.entries;
     }
 
-    INLINE void write_cells(const GradientTargets& to) {
+    template <bool ADDS> static INLINE void write(T* total, T gradient) {
+        if (ADDS) atomicAdd(total, gradient);
+        else *total = gradient;
+    }
+
+    template <bool ADDS> INLINE void write_cells(const GradientTargets& to) {
+        u64 start = part_start(to, tile.split);
+        if (x_is_matrix()) {
+            if (tile.column * COLUMNS + own_column() >= grid.columns) return;
+            u32 row = first_row + thread / COLUMNS * THREAD_ROWS, stride = p.groups * p.inputs;
+            start += row * stride + shared.pixels[ROWS + own_column()].contiguous_offset;
+#pragma unroll
+            for (int k = 0; k < CELLS; ++k) {
+                T* gradients = static_cast<T*>(to.of[k / THREAD_ROWS]) + start;
+                if (row + k % THREAD_ROWS < p.rows) write<ADDS>(gradients + k % THREAD_ROWS * stride, x_gradients[k]);
+            }
+            return;
+        }
         __syncthreads();
 #pragma unroll
         for (int k = 0; k < CELLS; ++k) own_cell(k) = x_gradients[k];
         __syncthreads();
-        u64 start = part_start(to, tile.split);
-        auto write_with = [&](auto write) {
-            for_each_pixel(p.window.height * p.window.width > 1, [&](int, Pixel at, bool exists, u32 cell) {
+        for_each_pixel(true, [&](int, Pixel at, bool exists, u32 cell) {
 #pragma unroll
-                for (int end = 0; end < ENDS; ++end) {
-                    T gradient = (&shared.cells[end][0][0])[cell];
-                    if (exists && is_inside(p, at.y, at.x)) write(static_cast<T*>(to.of[end]) + start + at.contiguous_offset, gradient);
-                }
-            });
-        };
-        if (to.splits_per_part > 0) write_with([](T* total, T gradient) { atomicAdd(total, gradient); });
-        else write_with([](T* total, T gradient) { *total = gradient; });
+            for (int end = 0; end < ENDS; ++end) {
+                T gradient = (&shared.cells[end][0][0])[cell];
+                if (exists && is_inside(p, at.y, at.x)) write<ADDS>(static_cast<T*>(to.of[end]) + start + at.contiguous_offset, gradient);
+            }
+        });
     }
 
     // Calls `visit(n, entry)` for each of the thread's staged gains.
@@ -283,11 +303,9 @@ template <class Traits> struct Backward {
             T weight = next.of[0], bias = next.of[1], factor = SHIFTED ? 1 : next.of[1];
             next = shared.chunk.parameters[step + 1][own_column()];
             // −0 is the identity of addition, so the compiler may drop the first add.
-            constexpr int CHAINS = FORM >= 1 ? 2 : 1;
-            T of_weight[2] = {-0.0, -0.0}, of_bias[2] = {-0.0, -0.0};
+            T of_weight = -0.0, of_bias = -0.0;
 #pragma unroll
-            for (int n = 0; n < CELLS; n += 4) {
-                const int k = ORDER & 1 ? n / 4 % ENDS * THREAD_ROWS + n / 4 / ENDS * 4 : n;
+            for (int k = 0; k < CELLS; k += 4) {
                 u32 bound = bound_reading(k / THREAD_ROWS, weight), row = own_first_row() + k % THREAD_ROWS;
                 Vector<T, 4> gain = gain.at(shared.chunk.gains.line(step, bound) + row), shift;
                 if (SHIFTED) shift = shift.at(shared.chunk.shifts.line(step, bound) + row);
@@ -297,12 +315,11 @@ template <class Traits> struct Backward {
                     T exponent = SHIFTED ? (fma(weight, cell, bias) - shift.of[r]) * inverse : weight * inverse * cell;
                     T flow = gain.of[r] * power_of_number(exponent);
                     x_gradients[k + r] = fma(weight * factor, flow, x_gradients[k + r]);
-                    const int chain = FORM == 2 ? k / THREAD_ROWS : r % CHAINS;
-                    of_weight[chain] = fma(cell, flow, of_weight[chain]);
-                    of_bias[FORM == 3 ? 0 : chain] += flow;
+                    of_weight = fma(cell, flow, of_weight);
+                    of_bias += flow;
                 }
             }
-            shared.chunk.weight_gradients[step][threadIdx.x] = {{(of_weight[0] + of_weight[1]) * factor, (of_bias[0] + of_bias[1]) * factor}};
+            shared.chunk.weight_gradients[step][thread] = {{of_weight * factor, of_bias * factor}};
         }
     }
 
@@ -317,7 +334,7 @@ template <class Traits> struct Backward {
                 T exponent = exponent_of(term, shared.chunk.shifts.line(step, bound)[row], inverse_temperature<T>(p));
                 T flow = product(shared.chunk.gains.line(step, bound)[row], power_of_two(exponent));
                 x_gradients[0] += product(flow, parameters.of[0]);
-                Two<T>& sums = shared.chunk.weight_gradients[step][threadIdx.x];
+                Two<T>& sums = shared.chunk.weight_gradients[step][thread];
                 Two<T> before = {};
                 if (k > 0) before = sums;
                 sums = {{before.of[0] + product(flow, x[0]), before.of[1] + flow}};
@@ -342,17 +359,18 @@ template <class Traits> struct Backward {
                 total = {{total.of[0] + next.of[0], total.of[1] + next.of[1]}};
             }
             u32 offset = k * ROW_GROUPS * p.inputs;
-            if (ADDS) atomicAdd(of_weight + offset, total.of[0]), atomicAdd(of_bias + offset, total.of[1]);
-            else of_weight[offset] = total.of[0], of_bias[offset] = total.of[1];
+            write<ADDS>(of_weight + offset, total.of[0]), write<ADDS>(of_bias + offset, total.of[1]);
         }
     }
 
     INLINE void add_row_tile(const GradientTargets& weights, bool adds) {
         u32 first = tile.split * grid.outputs_per_split;
+        hide(thread);
         locate_rows();
         Fetched chunk;
         fetch(first, chunk);
         T x_peak = load_cells();
+        hide(thread);
         for (; first < last_output; first += DEPTH) {
             widen(chunk);
             bool bounded = false;
@@ -375,11 +393,13 @@ template <class Traits> struct Backward {
         TileIndex tile = tile_of_block(grid.row_splits, tiles_over(grid.columns, COLUMNS), grid.output_splits);
         u32 last_output = min((tile.split + 1) * grid.outputs_per_split, p.outputs);
         u32 split_rows = grid.row_tiles_per_split * ROWS, begin = tile.row * split_rows;
-        Backward block = {p, grid, from, shared_memory<Shared, Traits::SHARED_BYTES>(), tile, last_output, begin};
+        Backward block = {p, grid, from, shared_memory<Shared, Traits::SHARED_BYTES>(), tile, threadIdx.x, last_output, begin};
         if (threadIdx.x < COLUMNS) block.shared.pixels[ROWS + threadIdx.x] = pixel_of_input(p, tile.group, block.own_input());
         for (; block.first_row < min(begin + split_rows, p.rows); block.first_row += ROWS) {
             block.add_row_tile(weights, weights.splits_per_part > 0 || block.first_row > begin);
-            if (inputs.of[0]) block.write_cells(inputs);
+            hide(block.thread);
+            if (inputs.of[0] && inputs.splits_per_part > 0) block.write_cells<true>(inputs);
+            else if (inputs.of[0]) block.write_cells<false>(inputs);
             __syncthreads();
         }
     }
@@ -395,8 +415,4 @@ template <class Traits> struct Backward {
     }                                                                                              \
     OPCODES_PER_TERM(name, "MUFU.EX2", name##_traits::ENDS, name##_traits::SHARED_BYTES)
 #define FORWARD(...)
-#ifndef TABLE
 #include "table.def"
-#else
-#include TABLE
-#endif

@@ -16,13 +16,6 @@
 #include "common/polynomial.cuh"
 #include "common/tiles.cuh"
 
-#ifndef SPOLY
-#define SPOLY 4
-#endif
-#ifndef PREFETCH
-#define PREFETCH 1
-#endif
-
 namespace {
 
 // The largest |term / t| on the bounded path. A sum of such powers cannot overflow, and whatever
@@ -45,6 +38,11 @@ constexpr float HEADROOM = 112, SUM_LIMIT = 0x1p112f;
 __host__ __device__ constexpr int polynomials_among(int sums, int of_32) { return (sums * of_32 + 16) / 32; }
 INLINE constexpr bool is_polynomial(int k, int of_32) { return polynomials_among(k + 1, of_32) > polynomials_among(k, of_32); }
 
+// For each term on the bounded path.
+template <class Traits> __host__ __device__ constexpr float hardware_exponentials() {
+    return Traits::ENDS - polynomials_among(Traits::ENDS * Traits::THREAD_ROWS, Traits::POLYNOMIALS) / float(Traits::THREAD_ROWS);
+}
+
 template <class Traits> struct Forward {
     using T = typename Traits::Real;
     static constexpr int ENDS = Traits::ENDS, ROWS = Traits::ROWS, COLUMNS = Traits::COLUMNS;
@@ -54,24 +52,24 @@ template <class Traits> struct Forward {
     static constexpr int FOURS = THREAD_ROWS / 4, ROWS_PER_FOUR = 4 * Traits::ROW_GROUPS;
     static constexpr int SUMS = ENDS * THREAD_ROWS;
     // On the scaled path a polynomial needs clamps, so fewer pay.
-    static constexpr int POLYNOMIALS = Traits::POLYNOMIALS, CLAMPED_POLYNOMIALS = POLYNOMIALS ? SPOLY : 0;
-    // For each term on the bounded path.
-    static constexpr float HARDWARE_EXPONENTIALS = ENDS - polynomials_among(SUMS, POLYNOMIALS) / float(THREAD_ROWS);
+    static constexpr int POLYNOMIALS = Traits::POLYNOMIALS, CLAMPED_POLYNOMIALS = POLYNOMIALS * 3 / 5;
 
     using Inputs = Stager<ROWS, DEPTH, THREADS>;
     static constexpr int COLUMN_LANES = THREADS / DEPTH, STAGED_COLUMNS = (COLUMNS + COLUMN_LANES - 1) / COLUMN_LANES;
 
+    struct Chunk {
+        RowValues<T, ENDS, ROWS, DEPTH> x;
+        Two<T> parameters[DEPTH + 1][COLUMNS + 1]; // the hot loop reads one step ahead
+    };
     struct Shared {
         union {
-            struct {
-                RowValues<T, ENDS, ROWS, DEPTH> x;
-                Two<T> parameters[DEPTH + 1][COLUMNS + 1]; // the hot loop reads one step ahead
-            } chunk;
+            Chunk chunk;
             Shifted<T> results[ENDS][ROWS_PER_FOUR][COLUMNS > 1 ? COLUMNS + 1 : 1];
         };
         Vector<T, 4> totals[SUMS / 4][THREADS]; // here, they leave the registers to the shifts
         alignas(16) u32 offsets[ROWS], ys[ROWS], xs[ROWS];
         float warp_peaks[THREADS / 32];
+        TileIndex tile;
     };
 
     // A thread's part of a chunk, on its way from global to shared memory.
@@ -82,16 +80,17 @@ template <class Traits> struct Forward {
 
     const Problem& p;
     Shared& shared;
-    TileIndex tile;
+    const TileIndex& tile; // in shared memory, to spare registers
+    u32 thread;
     u32 first, last; // the inputs still to do
     float x_limit;   // at least every |x| in the chunk, on the bounded and scaled paths
 
-    static INLINE u32 own_column() { return threadIdx.x % COLUMNS; }
-    static INLINE u32 own_first_row() { return threadIdx.x / COLUMNS * 4; }
-    static INLINE u32 staged_column(int c) { return c * COLUMN_LANES + threadIdx.x / DEPTH; }
-    static INLINE bool stages_column(int c) { return COLUMNS % COLUMN_LANES == 0 || staged_column(c) < COLUMNS; }
-    INLINE T& total(u32 k) const { return shared.totals[k / 4][threadIdx.x].of[k % 4]; }
-    INLINE Inputs inputs() const { return Inputs::along(p.channel_stride > 1); }
+    INLINE u32 own_column() const { return thread % COLUMNS; }
+    INLINE u32 own_first_row() const { return thread / COLUMNS * 4; }
+    INLINE u32 staged_column(int c) const { return c * COLUMN_LANES + thread / DEPTH; }
+    INLINE bool stages_column(int c) const { return COLUMNS % COLUMN_LANES == 0 || staged_column(c) < COLUMNS; }
+    INLINE T& total(u32 k) const { return shared.totals[k / 4][thread].of[k % 4]; }
+    INLINE Inputs inputs() const { return Inputs::along(p.channel_stride > 1, thread); }
     INLINE u32 chunk_length() const { return min(last - first, DEPTH); }
     INLINE T scale() const { return fabs(inverse_temperature<T>(p)); }
     INLINE bool may_scale() const {
@@ -99,17 +98,18 @@ template <class Traits> struct Forward {
     }
 
     // Rows and outputs past the edge repeat the last one, and are never written.
-    INLINE void locate_rows() {
-        for (u32 r = threadIdx.x; r < ROWS; r += THREADS) {
-            Pixel corner = pixel_of_row(p, min(tile.row * ROWS + r, p.rows - 1));
+    INLINE void start(TileIndex index) {
+        if (thread == 0) shared.tile = index;
+        for (u32 r = thread; r < ROWS; r += THREADS) {
+            Pixel corner = pixel_of_row(p, min(index.row * ROWS + r, p.rows - 1));
             shared.offsets[r] = corner.offset, shared.ys[r] = corner.y, shared.xs[r] = corner.x;
         }
-        for (u32 c = threadIdx.x; c < COLUMNS; c += THREADS) shared.chunk.parameters[DEPTH][c] = {};
+        for (u32 c = thread; c < COLUMNS; c += THREADS) shared.chunk.parameters[DEPTH][c] = {};
         __syncthreads();
     }
 
     // Inputs past the edge repeat the last one too, and are masked as they are staged.
-    template <bool HALF> INLINE void fetch_as(u32 from, Fetched& next) const {
+    template <bool HALF, bool PADDED> INLINE void fetch_as(u32 from, Fetched& next) const {
         using Run = Vector<u32, Inputs::RUN>;
         Pixel tap = pixel_of_input(p, tile.group, min(from + inputs().step, last - 1));
 #pragma unroll
@@ -118,7 +118,7 @@ template <class Traits> struct Forward {
             Run offsets = Run::at(shared.offsets + row), ys = Run::at(shared.ys + row), xs = Run::at(shared.xs + row);
 #pragma unroll
             for (int r = 0; r < Inputs::RUN; ++r) {
-                bool inside = is_inside(p, ys.of[r] + tap.y, xs.of[r] + tap.x);
+                bool inside = !PADDED || is_inside(p, ys.of[r] + tap.y, xs.of[r] + tap.x);
 #pragma unroll
                 for (int end = 0; end < ENDS; ++end) {
                     Raw<T>& x = next.x[end][run * Inputs::RUN + r];
@@ -127,7 +127,7 @@ template <class Traits> struct Forward {
                 }
             }
         }
-        u32 input = from + threadIdx.x % DEPTH, group_start = tile.group * p.outputs * p.inputs;
+        u32 input = from + thread % DEPTH, group_start = tile.group * p.outputs * p.inputs;
         next.has_input = input < last;
 #pragma unroll
         for (int c = 0; c < STAGED_COLUMNS; ++c) {
@@ -139,8 +139,9 @@ template <class Traits> struct Forward {
     }
 
     INLINE void fetch(u32 from, Fetched& next) const {
-        if (is_half<T>(p.dtype)) fetch_as<true>(from, next);
-        else fetch_as<false>(from, next);
+        if (is_half<T>(p.dtype)) fetch_as<true, true>(from, next);
+        else if (p.window.padding > 0) fetch_as<false, true>(from, next);
+        else fetch_as<false, false>(from, next);
     }
 
     // Widens the chunk and stores its x. Returns this thread's largest |x|, or NaN if it has one.
@@ -194,7 +195,7 @@ template <class Traits> struct Forward {
         for (int c = 0; c < STAGED_COLUMNS; ++c) {
             if (!stages_column(c)) continue;
             T bias = fma(chunk.bias[c].bits, factor, mask);
-            shared.chunk.parameters[threadIdx.x % DEPTH][staged_column(c)] = {{chunk.weight[c].bits * factor, BOUNDED ? power_of_two(bias) : bias}};
+            shared.chunk.parameters[thread % DEPTH][staged_column(c)] = {{chunk.weight[c].bits * factor, BOUNDED ? power_of_two(bias) : bias}};
         }
     }
 
@@ -214,7 +215,7 @@ template <class Traits> struct Forward {
     // The largest `peak` in the block. NaN is largest.
     INLINE float block_peak(float peak) {
         for (int step = 16; step > 0; step /= 2) peak = max_or_nan(peak, __shfl_xor_sync(WHOLE_WARP, peak, step));
-        if (threadIdx.x % 32 == 0) shared.warp_peaks[threadIdx.x / 32] = peak;
+        if (thread % 32 == 0) shared.warp_peaks[thread / 32] = peak;
         __syncthreads();
 #pragma unroll
         for (int warp = 0; warp < THREADS / 32; ++warp) peak = max_or_nan(peak, shared.warp_peaks[warp]);
@@ -293,7 +294,7 @@ template <class Traits> struct Forward {
 #pragma unroll
         for (int k = 0; k < SUMS; ++k) sums[k] = 0;
         if (sizeof(T) == 4 && scaled) {
-            for_each_term<1>(count, [&](int k, T weight, T x, T bias) {
+            for_each_term<2>(count, [&](int k, T weight, T x, T bias) {
                 float exponent = fma(weight, x, bias) - shifts[k];
                 if (!is_polynomial(k, CLAMPED_POLYNOMIALS)) sums[k] += power_of_two(exponent);
                 else sums[k] += polynomial_power_of_two(fminf(fmaxf(exponent, -POLYNOMIAL_RANGE), POLYNOMIAL_RANGE));
@@ -316,8 +317,8 @@ template <class Traits> struct Forward {
         u32 count = chunk_length(), scanned = scan;
         bool spread_out = false;
         for (;; scanned = true) {
-            // Hidden from the optimiser, which would otherwise copy the loops for the retry.
-            asm volatile("" : "+r"(count), "+r"(scanned));
+            // The optimiser would otherwise copy the loops for the retry.
+            hide(count), hide(scanned);
             if (scanned) spread_out = __any_sync(WHOLE_WARP, raise_shifts(count, scaled, shifts));
             if (!__any_sync(WHOLE_WARP, sum_powers(count, scaled, shifts, sums)) || scanned) break;
         }
@@ -342,23 +343,23 @@ template <class Traits> struct Forward {
         }
     }
 
-    // Adds the chunks that the bounded path left. `begin` is the block's first input.
-    INLINE void add_other_chunks(u32 begin, T (&shifts)[SUMS]) {
+    // Adds the chunks that the bounded path left. `started` says that it added some.
+    INLINE void add_other_chunks(bool started, T (&shifts)[SUMS]) {
         // The scaled path's rounding is relative to the operands, and `outward` needs it relative to y.
         bool scaled = may_scale() && !p.outward;
         auto leave_scaled_path = [&] {
 #pragma unroll
-            for (int k = 0; k < SUMS; ++k) shifts[k] *= first > begin ? fabs(temperature<T>(p)) : 1;
+            for (int k = 0; k < SUMS; ++k) shifts[k] *= started ? fabs(temperature<T>(p)) : 1;
         };
-        Fetched chunk;
-        if (PREFETCH) fetch(first, chunk);
-        for (bool scan = true; first < last; first += DEPTH) {
-            if (!PREFETCH) fetch(first, chunk);
+        for (bool scan = true; first < last; first += DEPTH, started = true) {
+            hide(thread);
+            // There are no registers left in which to fetch ahead.
+            Fetched chunk;
+            fetch(first, chunk);
             __syncthreads();
             T x_peak = stage_x(chunk);
             if (scaled && !(scaled = stage_scaled<false>(chunk, x_peak))) leave_scaled_path();
             bool ordinary = scaled || stage_unscaled(chunk, x_peak);
-            if (PREFETCH && first + DEPTH < last) fetch(first + DEPTH, chunk);
             if (ordinary) scan = add_shifted_chunk(scan, scaled, shifts);
             else add_scalar_chunk(shifts);
         }
@@ -376,7 +377,7 @@ template <class Traits> struct Forward {
                     shared.results[k / 4 % ENDS][own_first_row() + k % 4][own_column()] = {shifts[k], total(k)};
             __syncthreads();
 #pragma unroll 1
-            for (u32 n = threadIdx.x; n < 4 * THREADS; n += THREADS) {
+            for (u32 n = thread; n < 4 * THREADS; n += THREADS) {
                 bool along_rows = p.positions.value > 1;
                 u32 r = along_rows ? n % ROWS_PER_FOUR : n / COLUMNS, c = along_rows ? n / ROWS_PER_FOUR : n % COLUMNS;
                 u32 row = tile.row * ROWS + four * ROWS_PER_FOUR + r, column = tile.column * COLUMNS + c;
@@ -391,17 +392,20 @@ template <class Traits> struct Forward {
     }
 
     static INLINE void run(const Problem& p, const SplitK& k, const ForwardTargets& to) {
+        Shared& shared = shared_memory<Shared, Traits::SHARED_BYTES>();
         TileIndex tile = tile_of_block(tiles_over(p.rows, ROWS), tiles_over(p.outputs, COLUMNS), k.splits);
-        u32 begin = tile.split * k.length;
-        u32 last = min(begin + k.length, p.inputs);
-        Forward block = {p, shared_memory<Shared, Traits::SHARED_BYTES>(), tile, begin, last, FIRST_X_LIMIT};
-        block.locate_rows();
+        u32 last = min((tile.split + 1) * k.length, p.inputs);
+        Forward block = {p, shared, shared.tile, threadIdx.x, tile.split * k.length, last, FIRST_X_LIMIT};
+        block.start(tile);
         T totals[SUMS] = {}, shifts[SUMS];
         if constexpr (sizeof(T) == 4)
             if (block.may_scale()) block.add_bounded_chunks(totals);
+        hide(block.thread);
+        u32 begin = shared.tile.split * k.length;
 #pragma unroll
         for (int n = 0; n < SUMS; ++n) block.total(n) = totals[n], shifts[n] = block.first == begin ? -Limits<T>::MAX : 0;
-        if (block.first < last) block.add_other_chunks(begin, shifts);
+        if (block.first < last) block.add_other_chunks(block.first > begin, shifts);
+        hide(block.thread);
         block.write(to, shifts);
     }
 };
@@ -413,10 +417,6 @@ template <class Traits> struct Forward {
     TILE_KERNEL(name##_traits) name(Problem p, SplitK k, ForwardTargets to) {                      \
         Forward<name##_traits>::run(p, k, to);                                                     \
     }                                                                                              \
-    OPCODES_PER_TERM(name, "MUFU.EX2", Forward<name##_traits>::HARDWARE_EXPONENTIALS, name##_traits::SHARED_BYTES)
+    OPCODES_PER_TERM(name, "MUFU.EX2", hardware_exponentials<name##_traits>(), name##_traits::SHARED_BYTES)
 #define BACKWARD(...)
-#ifndef TABLE
 #include "table.def"
-#else
-#include TABLE
-#endif

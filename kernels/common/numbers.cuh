@@ -28,6 +28,12 @@ template <class T> INLINE bool is_finite(T x) { return fabs(x) <= Limits<T>::MAX
 template <class T> INLINE bool is_infinite(T x) { return fabs(x) > Limits<T>::MAX; }
 template <class T> INLINE T clamp_finite(T x) { return fmin(fmax(x, -Limits<T>::MAX), Limits<T>::MAX); }
 template <class T> INLINE T max_or_nan(T a, T b) { return a > b || is_nan(a) ? a : b; }
+#if __CUDA_ARCH__ >= 800
+template <> INLINE float max_or_nan(float a, float b) {
+    asm("max.NaN.f32 %0, %0, %1;" : "+f"(a) : "f"(b));
+    return a;
+}
+#endif
 
 // One special-function instruction. exp2f wraps it in a guard for denormal results, which we do
 // not need, and which compilers since 11.6 schedule badly.

@@ -3,7 +3,7 @@
 #include "problem.cuh"
 
 __host__ __device__ constexpr int by_arch(int sm_75, int sm_80, int sm_86, int sm_90) {
-#if __CUDA_ARCH__ >= 900
+#if __CUDA_ARCH__ >= 900 && __CUDA_ARCH__ < 1200
     return sm_90;
 #elif __CUDA_ARCH__ >= 860
     return sm_86;
@@ -29,21 +29,13 @@ struct TileTraits {
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
 
 template <class Shared, int BYTES, int NEEDED = sizeof(Shared)> INLINE Shared& shared_memory() {
-#ifndef SWEEP
     static_assert(NEEDED <= BYTES && NEEDED > BYTES - 1024, "table.def must give NEEDED, rounded up to KiB");
-#else
-    static_assert(NEEDED <= BYTES, "");
-#endif
     return *reinterpret_cast<Shared*>(dynamic_shared);
 }
 
-// threadIdx.x, hidden from the optimiser. It would otherwise compute every address that depends on
-// it ahead of the loops, and run out of registers.
-INLINE u32 fresh_thread_index() {
-    u32 thread = threadIdx.x;
-    asm volatile("" : "+r"(thread));
-    return thread;
-}
+// Hides a value from the optimiser. Done to the thread's index between phases, it keeps one phase's
+// addresses from being computed early or kept late, which would spill registers.
+INLINE void hide(u32& value) { asm volatile("" : "+r"(value)); }
 
 // N values that move to and from shared memory in as few instructions as possible.
 template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
@@ -72,8 +64,7 @@ template <int ROWS, int DEPTH, int THREADS> struct Stager {
     static_assert(COUNT >= 1 && COUNT % RUN == 0, "every thread stages whole runs");
     u32 step, lane;
 
-    static INLINE Stager along(bool rows) {
-        u32 thread = fresh_thread_index();
+    static INLINE Stager along(bool rows, u32 thread) {
         return {rows ? thread / LANES : thread % DEPTH, rows ? thread % LANES : thread / DEPTH};
     }
     INLINE u32 first_row(int run) const { return (run * LANES + lane) * RUN; }

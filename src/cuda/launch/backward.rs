@@ -1,12 +1,15 @@
-//! Backward: one launch, and a second to add up the parts of a gradient that the plan splits.
+//! Backward: one launch. If the plan splits a gradient's sums, one before it zeros what atomics will
+//! add to, and one after it adds up the parts.
 
 use candle_core::{Result, Storage, Tensor};
 
-use super::arguments::{BackwardGrid, BackwardSources, GradientSums, GradientTargets, computed_in};
-use super::kernels::{BACKWARD_DIRECT, BACKWARD_MERGE, backward_tiles, grid};
+use super::arguments::{
+    self, BackwardGrid, BackwardSources, GradientSums, GradientTargets, computed_in,
+};
+use super::kernels::{BACKWARD_DIRECT, BACKWARD_MERGE, ZERO, backward_tiles, grid};
 use super::operands::describe;
 use super::plan::{self, BackwardKernel, Device, LaneGroups, Parts};
-use crate::cuda::driver::{Address, Borrows, Contents, Stream};
+use crate::cuda::driver::{Address, Borrows, Contents, Grid, Stream};
 use crate::problem::{Gradients, Needs, Operands, Problem};
 
 pub(crate) fn backward(
@@ -44,6 +47,8 @@ pub(crate) fn backward(
 
         // SAFETY: the buffers have the sizes that the plan and `p` give the kernels.
         unsafe {
+            let (zeroing, buffers) = zeroing([&x, &w], real.size_in_bytes());
+            stream.launch(&ZERO, zeroing, (buffers,))?;
             match plan.kernel {
                 BackwardKernel::Tiles { tile, grid, blocks } => {
                     for first_input in 0..grid.input_step {
@@ -102,14 +107,15 @@ impl Workspace {
         len: usize,
         layout: Parts,
     ) -> Result<Self> {
-        let start = if layout.splits_per_part > 0 { Contents::Zeros } else { Contents::Unwritten };
-        let totals_start = if layout.needs_merging { Contents::Unwritten } else { start };
         let real = computed_in(problem.dtype);
-        let part = || stream.allocate("partial sums", real, len * layout.count, start);
+        let part =
+            || stream.allocate("partial sums", real, len * layout.count, Contents::Unwritten);
         Ok(Self {
             len,
             layout,
-            totals: buffers(count, || stream.allocate(GRADIENT, problem.dtype, len, totals_start))?,
+            totals: buffers(count, || {
+                stream.allocate(GRADIENT, problem.dtype, len, Contents::Unwritten)
+            })?,
             parts: buffers(if layout.needs_merging { count } else { 0 }, part)?,
         })
     }
@@ -122,6 +128,19 @@ impl Workspace {
         let parts = if self.layout.needs_merging { lend(&mut self.parts)? } else { totals };
         Ok(Lent { len: self.len, layout: self.layout, totals, parts })
     }
+}
+
+/// The launch that zeros whichever parts are added to. Its grid is empty if there are none.
+fn zeroing(gradients: [&Lent; 2], element_bytes: usize) -> (Grid, arguments::Buffers) {
+    let of: [Address; 4] = std::array::from_fn(|k| gradients[k / 2].parts[k % 2]);
+    let words: [usize; 4] = std::array::from_fn(|k| {
+        let Lent { len, layout, .. } = *gradients[k / 2];
+        let is_added_to = of[k] != 0 && layout.splits_per_part > 0;
+        if is_added_to { len * layout.count * element_bytes / 4 } else { 0 }
+    });
+    let longest = words.into_iter().max().unwrap_or(0);
+    let buffers = arguments::Buffers { of, words: words.map(|words| words as u64) };
+    (Grid::covering(longest.div_ceil(4), 256), buffers)
 }
 
 impl Lent {

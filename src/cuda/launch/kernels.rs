@@ -3,8 +3,8 @@
 use candle_core::DType;
 
 use super::arguments::{
-    BackwardGrid, BackwardSources, ForwardTargets, GradientSums, GradientTargets, Layout, Problem,
-    SplitK,
+    BackwardGrid, BackwardSources, Buffers, ForwardTargets, GradientSums, GradientTargets, Layout,
+    Problem, SplitK,
 };
 use super::table::TileKernel;
 use crate::cuda::driver::{Address, Grid, Kernel};
@@ -43,6 +43,7 @@ pub(super) const BACKWARD_DIRECT: Twins<(Problem, BackwardSources, GradientSums,
     twins!("backward_direct", "backward_direct");
 pub(super) const BACKWARD_MERGE: Twins<(Problem, GradientSums, GradientSums)> =
     twins!("backward_direct", "backward_merge");
+pub(super) const ZERO: Kernel<(Buffers,)> = Kernel::new("zero", "zero_buffers");
 pub(super) const COPY: Kernel<(Layout, u32, u32, Address, Address)> =
     Kernel::new("copy", "copy_strided");
 

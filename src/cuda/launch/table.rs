@@ -6,9 +6,6 @@ use candle_core::DType;
 
 use crate::cuda::driver::Grid;
 
-/// The oldest architecture of each column of a `by_arch` cell.
-const ARCHS: [u32; 4] = [0, 80, 86, 90];
-
 /// One row of the table, for one architecture. Like [`tile_kernels`], this is for the crate's own
 /// tests and benchmarks, and may change in any release.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -43,10 +40,16 @@ impl TileKernel {
 /// The rows for code compiled for `arch`, such as 86.
 pub fn tile_kernels(arch: u32) -> &'static [TileKernel] {
     static TABLES: LazyLock<[Vec<TileKernel>; 4]> = LazyLock::new(|| std::array::from_fn(rows));
-    &TABLES[ARCHS.partition_point(|&oldest| oldest <= arch) - 1]
+    // As `by_arch` in kernels/common/tiles.cuh. A test launches every row of every architecture.
+    &TABLES[match arch {
+        ..80 => 0,
+        80..86 => 1,
+        86..90 | 120.. => 2,
+        90..120 => 3,
+    }]
 }
 
-/// A value for each of [`ARCHS`].
+/// A value for each column of `by_arch`.
 struct Cell([usize; 4]);
 
 impl From<usize> for Cell {

@@ -7,8 +7,8 @@ use candle_logsumexp_bound::cuda::{TileKernel, Variant, tile_kernels, variants};
 
 use super::*;
 
-const UNITS: [&str; 5] =
-    ["forward_tiles", "backward_tiles", "forward_direct", "backward_direct", "copy"];
+const UNITS: [&str; 6] =
+    ["forward_tiles", "backward_tiles", "forward_direct", "backward_direct", "copy", "zero"];
 const WINDOW: Window = Window { kernel: [3, 2], stride: 2, padding: 1, dilation: 1 };
 
 /// A shape that passes the edge of one tile, and ends within a chunk.

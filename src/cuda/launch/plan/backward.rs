@@ -17,8 +17,14 @@ pub(super) const ATOMIC_INPUT_ADDITIONS: usize = 24;
 /// Atomic additions mostly meet in L2, so they cost this part of the time of a store.
 const ATOMIC_TRAFFIC: f64 = 0.25;
 
-const RATES: Rates =
-    Rates { term: 19.5, term_f64: 115.0, staging: 75.0, cell: 130.0, direct_term: 130.0 };
+const RATES: Rates = Rates {
+    term: 18.3,
+    term_f64: 105.0,
+    step: 20.0,
+    staging: 48.0,
+    cell: 100.0,
+    direct_term: 130.0,
+};
 
 #[derive(Debug)]
 pub(in super::super) struct BackwardPlan {
@@ -71,7 +77,7 @@ impl Parts {
         }
         let pass = device.memory_cycles(bytes);
         let all_parts = LAUNCH + self.count as f64 * pass;
-        let zeroing = if self.splits_per_part > 0 { all_parts } else { 0.0 };
+        let zeroing = if self.splits_per_part > 0 { all_parts - LAUNCH / 2.0 } else { 0.0 };
         let merging = if self.needs_merging { all_parts + pass } else { 0.0 };
         zeroing + merging + ATOMIC_TRAFFIC * writes as f64 * pass
     }

@@ -22,6 +22,8 @@ pub(super) struct Rates {
     pub term: f64,
     /// The same in f64, where the exponential is a long polynomial.
     pub term_f64: f64,
+    /// Reading a weight there, which a thread's rows share.
+    pub step: f64,
     /// Bringing a value into shared memory, which a tile's rows or columns then share.
     pub staging: f64,
     /// Beginning and ending one row of one column of a tile.
@@ -36,8 +38,10 @@ impl Rates {
         let (rows, columns) = (resident.tile.rows as f64, resident.tile.columns as f64);
         let ends = problem.ends as f64 / 2.0;
         let term = if problem.dtype == DType::F64 { self.term_f64 } else { self.term };
+        let term = ends * term + self.step / resident.tile.thread_rows as f64;
         let staged = steps.next_multiple_of(resident.tile.depth) as f64;
-        let cell = ends * (steps as f64 * term + self.cell)
+        let cell = steps as f64 * term
+            + ends * self.cell
             + staged * self.staging * (1.0 / rows + ends / columns);
         cell * rows * columns / WARP / SCHEDULERS_PER_SM
     }
@@ -67,14 +71,19 @@ impl Device {
         block_cycles: f64,
     ) -> f64 {
         let warps = resident.tile.threads() as f64 / WARP / SCHEDULERS_PER_SM;
-        // A scheduler with few warps cannot hide their latencies.
-        let wave = |blocks: usize| match blocks {
-            0 => 0.0,
-            _ => (blocks as f64 + 0.5 / warps) * block_cycles + BLOCK_LATENCY / blocks as f64,
+        // A scheduler hides its latencies with about 64 rows, over all of its warps.
+        let wave = |blocks: usize| {
+            let (blocks, rows) = (blocks as f64, warps * resident.tile.thread_rows as f64);
+            let stalls = (7.0 / rows - blocks * 7.0 / 64.0).max(0.0);
+            if blocks == 0.0 {
+                0.0
+            } else {
+                (blocks + stalls) * block_cycles + BLOCK_LATENCY / blocks
+            }
         };
         let (most, at_once) = (blocks.div_ceil(self.sm_count), resident.blocks_per_sm);
         // Blocks start and end at different times, so the last ones run with the SM half empty.
-        (most / at_once) as f64 * wave(at_once) + wave(most % at_once) + 0.1 * block_cycles
+        (most / at_once) as f64 * wave(at_once) + wave(most % at_once) + 0.15 * block_cycles
     }
 
     pub(super) fn memory_cycles(&self, bytes: usize) -> f64 {

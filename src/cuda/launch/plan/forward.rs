@@ -11,8 +11,14 @@ use crate::problem::Problem;
 /// within the accuracy table and `docs/rounding.md`.
 pub(super) const LONGEST_RUN: usize = 4096;
 
-const RATES: Rates =
-    Rates { term: 12.7, term_f64: 90.0, staging: 60.0, cell: 250.0, direct_term: 130.0 };
+const RATES: Rates = Rates {
+    term: 12.0,
+    term_f64: 85.0,
+    step: 16.0,
+    staging: 50.0,
+    cell: 180.0,
+    direct_term: 130.0,
+};
 
 #[derive(Debug)]
 pub(in super::super) struct ForwardPlan {

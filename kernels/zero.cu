@@ -1,0 +1,13 @@
+// Zeros several buffers in one launch, which takes less time than a memset for each.
+#include "common/problem.cuh"
+
+// Each buffer starts an allocation, so it is aligned for 16-byte stores.
+extern "C" __global__ void zero_buffers(Buffers buffers) {
+    u64 first = thread_in_grid() * 4;
+#pragma unroll
+    for (int n = 0; n < 4; ++n) {
+        u32* words = static_cast<u32*>(buffers.of[n]);
+        if (first + 4 <= buffers.words[n]) *reinterpret_cast<uint4*>(words + first) = {};
+        else for (u64 word = first; word < buffers.words[n]; ++word) words[word] = 0;
+    }
+}
