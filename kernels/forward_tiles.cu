@@ -31,8 +31,8 @@ constexpr u32 SHORTEST_POLYNOMIAL_ROW = 16, SHORTEST_SCALED_ROW = 4;
 constexpr float FIRST_X_LIMIT = 4;
 // The bounded path adds this many terms before it adds their sum to the total.
 constexpr int TERMS_PER_SUM = 64;
-// How far an exponent may pass its shift, and the sum at which that is noticed.
-constexpr float HEADROOM = 112, SUM_LIMIT = 0x1p112f;
+// How far an exponent may pass its shift. Its rounding grows with that, so `outward` allows less.
+constexpr float HEADROOM = 112, OUTWARD_HEADROOM = 40;
 
 // Spreads the polynomials evenly over a thread's sums.
 __host__ __device__ constexpr int polynomials_among(int sums, int of_32) { return (sums * of_32 + 16) / 32; }
@@ -93,6 +93,7 @@ template <class Traits> struct Forward {
     INLINE Inputs inputs() const { return Inputs::along(p.channel_stride > 1, thread); }
     INLINE u32 chunk_length() const { return min(last - first, DEPTH); }
     INLINE T scale() const { return fabs(inverse_temperature<T>(p)); }
+    INLINE float headroom() const { return p.outward ? OUTWARD_HEADROOM : HEADROOM; }
     INLINE bool may_scale() const {
         return sizeof(T) == 4 && p.inputs >= (POLYNOMIALS ? SHORTEST_POLYNOMIAL_ROW : SHORTEST_SCALED_ROW);
     }
@@ -286,7 +287,7 @@ template <class Traits> struct Forward {
             total(k) = times_power(total(k), moves ? -rise : 0);
             shifts[k] = moves ? peaks[k] : shifts[k];
         }
-        return largest_rise * to_exponent > HEADROOM;
+        return largest_rise * to_exponent > headroom();
     }
 
     // The hot loops of the scaled and shifted paths. Returns whether a sum overflowed.
@@ -307,7 +308,7 @@ template <class Traits> struct Forward {
         T largest = 0;
 #pragma unroll
         for (int k = 0; k < SUMS; ++k) largest = fmax(largest, sums[k]);
-        return largest > SUM_LIMIT;
+        return largest > power_of_two(headroom());
     }
 
     // Adds the staged chunk, after raising the shifts over all of it if `scan`. Returns whether the

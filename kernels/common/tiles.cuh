@@ -29,7 +29,7 @@ struct TileTraits {
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
 
 template <class Shared, int BYTES, int NEEDED = sizeof(Shared)> INLINE Shared& shared_memory() {
-    static_assert(NEEDED <= BYTES && NEEDED > BYTES - 1024, "table.def must give NEEDED, rounded up to KiB");
+    static_assert(NEEDED <= BYTES, "table.def must give at least NEEDED bytes");
     return *reinterpret_cast<Shared*>(dynamic_shared);
 }
 

@@ -7,9 +7,10 @@ use super::device::{Device, ResidentTile};
 use super::lane_groups::LaneGroups;
 use crate::problem::Problem;
 
-/// The most inputs that a block of a tile kernel sums. It keeps the rounding of the plain additions
+/// The most inputs, and chunks of them, that a block of a tile kernel sums. They keep the rounding of the plain additions
 /// within the accuracy table and `docs/rounding.md`.
 pub(super) const LONGEST_RUN: usize = 4096;
+const MOST_CHUNKS: usize = 256;
 
 const RATES: Rates = Rates {
     term: 12.0,
@@ -55,7 +56,8 @@ pub(in super::super) fn forward(problem: &Problem, device: &Device) -> ForwardPl
     };
     quickest(direct, device, least_cycles, |resident| {
         let tiles = tiles(resident);
-        let runs = [problem.inputs, resident.tile.depth, LONGEST_RUN];
+        let depth = resident.tile.depth;
+        let runs = [problem.inputs, depth, LONGEST_RUN.min(MOST_CHUNKS * depth)];
         device.splits(resident, tiles, runs).map(move |(splits, length)| {
             let block = RATES.tile(problem, resident, length.min(problem.inputs));
             let [entries, splits_u32, length] = [entries, splits, length].map(|count| count as u32);
