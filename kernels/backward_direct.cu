@@ -7,23 +7,39 @@
 
 namespace {
 
+// What backward reads of one output, for each bound.
+template <class T> struct Output {
+    u32 entry;
+    Two<T> incoming, saved;
+
+    static INLINE Output at(const Problem& p, const BackwardSources& from, u32 entry, DType dtype) {
+        const T* saved = static_cast<const T*>(from.saved) + entry * p.ends;
+        u32 last = p.ends - 1;
+        return {entry,
+                {{load<T>(from.incoming, entry, dtype), load<T>(from.incoming, last * output_entries(p) + entry, dtype)}},
+                {{__ldg(saved), __ldg(saved + last)}}};
+    }
+};
+
 // One term's part of the gradient that comes in to an output, for each end of x.
 template <class T>
-INLINE Two<T> flows(const Problem& p, const BackwardSources& from, u32 entry, Two<T> x, Two<T> parameters) {
-    T weight = parameters.of[0], bias = parameters.of[1];
-    u32 flip = p.ends == 2 && !(weight > 0);
-    Two<T> flow = {};
+INLINE Two<T> flows(const Problem& p, const BackwardSources& from, const Output<T>& output, Two<T> x, Two<T> parameters) {
+    T weight = parameters.of[0], bias = parameters.of[1], inverse = inverse_temperature<T>(p);
+    bool flips = p.ends == 2 && !(weight > 0);
+    Two<T> flow;
 #pragma unroll
-    for (u32 end = 0; end < 2; ++end) {
-        if (end >= p.ends) continue;
-        u32 bound = end ^ flip, index = entry * p.ends + bound;
-        T incoming = load<T>(from.incoming, bound * output_entries(p) + entry, p.dtype);
-        Normaliser<T> n = normaliser_of(p, from.saved, index, __ldg(static_cast<const T*>(from.saved) + index));
-        T term = term_of(p, weight, x.of[end], bias, bound == 0);
-        T power = power_of_two(exponent_of(term, n.shift, inverse_temperature<T>(p)));
-        flow.of[end] = n.weight == 0 ? 0 : product(incoming, power * n.weight);
+    for (u32 bound = 0; bound < 2; ++bound) {
+        T read = flips ? x.of[1 - bound] : x.of[bound], incoming = output.incoming.of[bound];
+        T term = fma(weight, read, bias), saved = output.saved.of[bound];
+        flow.of[bound] = incoming * (power_of_two(term * inverse) * saved);
+        if (saved > 0 && is_finite(term) && is_finite(flow.of[bound])) continue;
+
+        Normaliser<T> by = normaliser_of(p, from.saved, output.entry * p.ends + min(bound, p.ends - 1), saved);
+        T power = power_of_two(exponent_of(term_of(p, weight, read, bias, bound == 0), by.shift, inverse));
+        flow.of[bound] = by.weight == 0 ? 0 : product(incoming, power * by.weight);
     }
-    return flow;
+    if (p.ends == 1) return {{flow.of[0], 0}};
+    return flips ? Two<T>{{flow.of[1], flow.of[0]}} : flow;
 }
 
 template <int UNROLL, class T, class Addend> INLINE Two<T> sum_twos(const LaneGroup& group, Addend addend) {
@@ -58,8 +74,13 @@ INLINE Two<T> input_gradients(const Problem& p, const BackwardSources& from, con
         if (out_y >= w.output_height || out_x >= w.output_width.value) return {};
         u32 o = first_output + output.whole;
         u32 entry = (sample * (p.groups * p.outputs) + o) * p.positions.value + out_y * w.output_width.value + out_x;
-        Two<T> parameters = load_weight_and_bias<T>(p, o * p.inputs + first_input + output.rest, p.dtype);
-        Two<T> flow = flows(p, from, entry, x, parameters);
+        Two<T> parameters;
+        Output<T> read;
+        with_dtype<T>(p.dtype, [&](DType dtype) {
+            parameters = load_weight_and_bias<T>(p, o * p.inputs + first_input + output.rest, dtype);
+            read = Output<T>::at(p, from, entry, dtype);
+        });
+        Two<T> flow = flows(p, from, read, x, parameters);
         return {{product(flow.of[0], parameters.of[0]), product(flow.of[1], parameters.of[0])}};
     });
 }
@@ -74,8 +95,13 @@ INLINE Two<T> weight_gradients(const Problem& p, const BackwardSources& from, co
     Two<T> parameters = load_weight_and_bias<T>(p, group.entry, p.dtype);
     return sum_twos<1, T>(group, [&](u32 row) -> Two<T> {
         Pixel at = pixel_of_row(p, row) + tap;
-        Two<T> x = load_ends<T>(p, at, p.dtype);
-        Two<T> flow = flows(p, from, entry_of_row(p, row) + output * p.positions.value, x, parameters);
+        Two<T> x;
+        Output<T> read;
+        with_dtype<T>(p.dtype, [&](DType dtype) {
+            read = Output<T>::at(p, from, entry_of_row(p, row) + output * p.positions.value, dtype);
+            x = load_ends<T>(p, at, dtype);
+        });
+        Two<T> flow = flows(p, from, read, x, parameters);
 #pragma unroll
         for (int end = 0; end < 2; ++end)
             if (scatter[end] && is_inside(p, at.y, at.x))

@@ -124,7 +124,7 @@ template <class Traits> struct Forward {
                 for (int end = 0; end < ENDS; ++end) {
                     Raw<T>& x = next.x[end][run * Inputs::RUN + r];
                     x = {};
-                    if (inside) x = Raw<T>::template load<HALF>(end == 0 ? p.lower : p.upper, offsets.of[r] + tap.offset);
+                    if (inside) x = Raw<T>::template load<HALF, !PADDED>(end == 0 ? p.lower : p.upper, offsets.of[r] + tap.offset);
                 }
             }
         }
@@ -134,8 +134,8 @@ template <class Traits> struct Forward {
         for (int c = 0; c < STAGED_COLUMNS; ++c) {
             u32 column = min(tile.column * COLUMNS + staged_column(c), p.outputs - 1);
             u32 index = group_start + min(input, last - 1) + column * p.inputs;
-            next.weight[c] = Raw<T>::template load<HALF>(p.weight, index);
-            next.bias[c] = Raw<T>::template load<HALF>(p.bias, index);
+            next.weight[c] = Raw<T>::template load<HALF, true>(p.weight, index);
+            next.bias[c] = Raw<T>::template load<HALF, true>(p.bias, index);
         }
     }
 

@@ -70,14 +70,26 @@ template <int ROWS, int DEPTH, int THREADS> struct Stager {
     INLINE u32 first_row(int run) const { return (run * LANES + lane) * RUN; }
 };
 
+#ifndef HINT
+#define HINT 1
+#endif
 // A load is issued a whole chunk before its use, so it must not be converted until then. `Raw` is
 // the element's bits: f16 and bf16 differ only in `widened`.
 template <class T> struct Raw {
     T bits;
 
-    template <bool HALF> static INLINE Raw load(Source data, u32 index) {
+    template <bool HALF, bool AHEAD = false> static INLINE Raw load(Source data, u32 index) {
         if (HALF) return {T(__uint_as_float(__ldg(static_cast<const u16*>(data) + index)))};
-        return {__ldg(static_cast<const T*>(data) + index)};
+        const T* address = static_cast<const T*>(data) + index;
+#if __CUDA_ARCH__ >= 800 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1104 && HINT
+        // A chunk takes only 64 bytes of a row. DRAM is quicker in longer bursts, which later chunks use.
+        if constexpr (AHEAD && sizeof(T) == 4) {
+            float value;
+            asm volatile("ld.global.nc.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(address));
+            return {value};
+        }
+#endif
+        return {__ldg(address)};
     }
     INLINE void widen_half(DType dtype) { bits = widen(__float_as_uint(bits), dtype); }
 };

@@ -23,7 +23,7 @@ const RATES: Rates = Rates {
     step: 20.0,
     staging: 48.0,
     cell: 100.0,
-    direct_term: 130.0,
+    direct_term: 170.0,
 };
 
 #[derive(Debug)]
@@ -198,8 +198,8 @@ impl Planner<'_> {
             inputs: Parts::of_wide(problem, output_splits, input_sharing.max(self.scatters.into())),
             weights: Parts::of_wide(problem, row_splits, weight_sharing),
         };
-        let block = row_tiles as f64 * RATES.tile(problem, resident, outputs.min(problem.outputs));
-        let cycles = self.launches as f64 * device.grid_cycles(resident, blocks, block)
+        let tile = RATES.tile(problem, resident, outputs.min(problem.outputs));
+        let cycles = self.launches as f64 * device.grid_cycles(resident, blocks, row_tiles, tile)
             + plan.inputs.cycles(device, self.bytes[0], output_splits)
             + plan.weights.cycles(
                 device,

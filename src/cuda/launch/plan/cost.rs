@@ -7,8 +7,8 @@ use crate::problem::Problem;
 
 const SCHEDULERS_PER_SM: f64 = 4.0;
 const WARP: f64 = 32.0;
-/// Before a block's first chunk arrives, and after its last.
-const BLOCK_LATENCY: f64 = 3000.0;
+/// The wait at the two ends of a tile, for each of a thread's rows. Other blocks hide some of it.
+const LATENCY_PER_ROW: f64 = 560.0;
 /// The gap that another launch or a memset adds.
 pub(super) const LAUNCH: f64 = 4000.0;
 /// A load from global memory that nothing hides.
@@ -63,27 +63,26 @@ impl Rates {
 }
 
 impl Device {
-    /// `blocks` of `block_cycles` each, on the SM that gets most of them.
+    /// `blocks` of `tiles` tiles each, on the SM that gets most of them.
     pub(super) fn grid_cycles(
         &self,
         resident: ResidentTile,
         blocks: usize,
-        block_cycles: f64,
+        tiles: usize,
+        tile_cycles: f64,
     ) -> f64 {
+        let block_cycles = tiles as f64 * tile_cycles;
+        let latency = (tiles * resident.tile.thread_rows) as f64 * LATENCY_PER_ROW;
         let warps = resident.tile.threads() as f64 / WARP / SCHEDULERS_PER_SM;
         // A scheduler hides its latencies with about 64 rows, over all of its warps.
         let wave = |blocks: usize| {
             let (blocks, rows) = (blocks as f64, warps * resident.tile.thread_rows as f64);
             let stalls = (7.0 / rows - blocks * 7.0 / 64.0).max(0.0);
-            if blocks == 0.0 {
-                0.0
-            } else {
-                (blocks + stalls) * block_cycles + BLOCK_LATENCY / blocks
-            }
+            if blocks == 0.0 { 0.0 } else { (blocks + stalls) * block_cycles + latency / blocks }
         };
         let (most, at_once) = (blocks.div_ceil(self.sm_count), resident.blocks_per_sm);
         // Blocks start and end at different times, so the last ones run with the SM half empty.
-        (most / at_once) as f64 * wave(at_once) + wave(most % at_once) + 0.15 * block_cycles
+        (most / at_once) as f64 * wave(at_once) + wave(most % at_once) + 0.1 * block_cycles
     }
 
     pub(super) fn memory_cycles(&self, bytes: usize) -> f64 {

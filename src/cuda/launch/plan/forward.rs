@@ -63,7 +63,7 @@ pub(in super::super) fn forward(problem: &Problem, device: &Device) -> ForwardPl
             let [entries, splits_u32, length] = [entries, splits, length].map(|count| count as u32);
             let split = SplitK { entries, splits: splits_u32, length, lanes: 1 };
             let plan = ForwardPlan { tile: Some(resident.tile), split, blocks: tiles * splits };
-            (device.grid_cycles(resident, plan.blocks, block) + merging(splits), plan)
+            (device.grid_cycles(resident, plan.blocks, 1, block) + merging(splits), plan)
         })
     })
 }

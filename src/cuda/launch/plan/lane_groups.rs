@@ -4,8 +4,8 @@ use super::super::arguments::SplitK;
 use super::super::kernels::THREADS;
 
 const WARP: usize = 32;
-/// Eight warps for each scheduler hide the latency of these kernels' loads.
-const THREADS_PER_SM: usize = 1024;
+/// Several times what an SM holds, so that it stays full while loads are awaited and blocks end.
+const THREADS_PER_SM: usize = 6144;
 /// Fewer addends for a lane would not pay for its group's reduction, or for another split.
 const ADDENDS_PER_LANE: usize = 8;
 
