@@ -11,288 +11,26 @@
 //             The bias becomes a factor, applied once for all of a thread's rows.
 //   shifted   any ordinary operands
 //   scalar    infinite or huge operands, a term at a time
-#include "common/saved.cuh"
-#include "common/tiles.cuh"
+#include "common/backward_staging.cuh"
 
 namespace {
 
-// The bounded path's limits on |w·x / t|, on |bias / t| and on a gain. Within them a flow, which
-// lacks its factor until it has been summed, neither overflows nor loses a normal number's worth.
-constexpr float BOUNDED_PRODUCT = 80, BOUNDED_BIAS = 24, BOUNDED_GAIN = 0x1p24f, BOUNDED_X = 0x1p12f;
-constexpr float BOUNDED_WEIGHT = 0x1p100f;
-// A bias / t under this leaves its term a share under 2^−60.
-constexpr float MASKING = LEAST_UNSHIFTED - 60 - BOUNDED_PRODUCT;
+template <class Traits> struct Backward : BackwardStaging<Traits> {
+    using Base = BackwardStaging<Traits>;
+    using Base::CELLS, Base::COLUMNS, Base::DEPTH, Base::ENDS, Base::ROWS, Base::THREAD_ROWS;
+    using Base::fetch, Base::load_cells, Base::locate_rows, Base::own_column, Base::own_first_row,
+        Base::stage_bounded, Base::stage_shifted, Base::widen;
+    using Base::grid, Base::last_output, Base::p, Base::shared, Base::thread, Base::tile, Base::x,
+        Base::x_gradients;
+    using typename Base::Fetched, typename Base::Shared, typename Base::T;
 
-template <class Traits> struct Backward {
-    using T = typename Traits::Real;
-    static constexpr int ENDS = Traits::ENDS, ROWS = Traits::ROWS, COLUMNS = Traits::COLUMNS;
-    static constexpr int DEPTH = Traits::DEPTH, THREADS = Traits::THREADS, THREAD_ROWS = Traits::THREAD_ROWS;
-    static constexpr int ROW_GROUPS = Traits::ROW_GROUPS;
-    static_assert(THREADS % ROWS == 0 && DEPTH % ROW_GROUPS == 0, "threads divide the staging evenly");
-
-    // A cell is one end of one row of the thread's input. They are in the order [end][row].
-    static constexpr int CELLS = ENDS * THREAD_ROWS;
-    using Gains = Stager<ROWS, DEPTH, THREADS>;
-    static constexpr int STAGED_OUTPUTS = DEPTH / ROW_GROUPS;
-
-    struct Chunk {
-        RowValues<T, ENDS, ROWS, DEPTH> gains, shifts;
-        Two<T> parameters[DEPTH + 1][COLUMNS]; // the hot loop reads one step ahead
-        Two<T> weight_gradients[DEPTH][THREADS];
-    };
-    struct Shared {
-        union {
-            Chunk chunk;
-            T cells[ENDS][COLUMNS][ROWS + 1];
-        };
-        Pixel pixels[ROWS + COLUMNS]; // of each row, then of each input
-        alignas(16) u32 entries[ROWS];
-        T x_peaks[ROW_GROUPS][COLUMNS];
-    };
-
-    // A thread's part of a chunk, on its way from global to shared memory.
-    struct Fetched {
-        Raw<T> incoming[Gains::COUNT][ENDS], weight[STAGED_OUTPUTS], bias[STAGED_OUTPUTS];
-        Vector<T, ENDS> saved[Gains::COUNT];
-    };
-
-    const Problem& p;
-    const BackwardGrid& grid;
-    const BackwardSources& from;
-    Shared& shared;
-    TileIndex tile;
-    u32 thread;
-    u32 last_output, first_row;
-    T x[CELLS], x_gradients[CELLS];
-
-    INLINE u32 own_column() const { return thread % COLUMNS; }
-    INLINE u32 own_first_row() const { return thread / COLUMNS * THREAD_ROWS; }
-    INLINE u32 staged_step(int k) const { return k * ROW_GROUPS + thread / COLUMNS; }
-    INLINE Gains gains() const { return Gains::along(p.positions.value > 1, thread); }
-
-    // Rows, inputs and outputs past the edge repeat the last one. The rows get no gain, and none of
-    // them is written.
-    INLINE u32 own_input() const {
-        return grid.first_input + min(tile.column * COLUMNS + own_column(), grid.columns - 1) * grid.input_step;
-    }
-    INLINE u32 channel_out(u32 output) const { return tile.group * p.outputs + min(output, last_output - 1); }
-
-    // Where x is a plain matrix, lanes that go along inputs read and write it as it is.
-    INLINE bool x_is_matrix() const { return p.window.height * p.window.width == 1 && p.window.padding == 0; }
-
-    // Other cells pass through shared memory, so that lanes can go along the pixels: a
-    // thread keeps to one row or to one input, and steps along the other. Calls
-    // `visit(n, pixel, exists, index in shared.cells[end])` for the thread's n-th pixel.
-    template <class Visit> INLINE void for_each_pixel(bool along_rows, Visit visit) const {
-        u32 row = along_rows ? thread % ROWS : thread / COLUMNS;
-        u32 column = along_rows ? thread / ROWS : thread % COLUMNS;
-        u32 rows_left = p.rows - first_row, columns_left = grid.columns - tile.column * COLUMNS;
-        bool kept_exists = along_rows ? row < rows_left : column < columns_left;
-        int steps_left = !kept_exists ? 0 : along_rows ? columns_left - column : rows_left - row;
-        int step = along_rows ? THREADS / ROWS : ROW_GROUPS, cell_step = along_rows ? step * (ROWS + 1) : step;
-        Pixel kept = shared.pixels[along_rows ? row : ROWS + column];
-        const Pixel* stepped = shared.pixels + (along_rows ? ROWS + column : row);
-#pragma unroll
-        for (int n = 0; n < THREAD_ROWS; ++n)
-            visit(n, kept + stepped[n * step], n * step < steps_left, column * (ROWS + 1) + row + n * cell_step);
-    }
-
-    INLINE T& own_cell(int k) const { return shared.cells[k / THREAD_ROWS][own_column()][own_first_row() + k % THREAD_ROWS]; }
-
-    template <bool HALF> INLINE void stage_cells() {
-        Raw<T> loaded[THREAD_ROWS][ENDS] = {};
-        for_each_pixel(p.channel_stride > 1, [&](int n, Pixel at, bool, u32) {
-#pragma unroll
-            for (int end = 0; end < ENDS; ++end)
-                if (is_inside(p, at.y, at.x)) loaded[n][end] = Raw<T>::template load<HALF>(end == 0 ? p.lower : p.upper, at.offset);
-        });
-        for_each_pixel(p.channel_stride > 1, [&](int n, Pixel, bool, u32 cell) {
-#pragma unroll
-            for (int end = 0; end < ENDS; ++end) {
-                if (HALF) loaded[n][end].widen_half(p.dtype);
-                (&shared.cells[end][0][0])[cell] = loaded[n][end].bits;
-            }
-        });
-    }
-
-    INLINE void locate_rows() {
-        if (thread < ROWS) {
-            u32 row = min(first_row + thread, p.rows - 1);
-            shared.pixels[thread] = pixel_of_row(p, row);
-            shared.entries[thread] = entry_of_row(p, row);
-        }
-        __syncthreads();
-    }
-
-    // Returns the largest |x| of the thread's input that is a number.
-    INLINE T load_cells() {
-        if (x_is_matrix() && !is_half<T>(p.dtype)) {
-            u32 start = shared.pixels[ROWS + own_column()].offset, own_row = first_row + thread / COLUMNS * THREAD_ROWS;
-#pragma unroll
-            for (int k = 0; k < CELLS; ++k) {
-                u32 row = min(own_row + k % THREAD_ROWS, p.rows - 1);
-                x[k] = __ldg(static_cast<const T*>(k < THREAD_ROWS ? p.lower : p.upper) + (start + row * p.sample_stride));
-            }
-        } else {
-            if (is_half<T>(p.dtype)) stage_cells<true>();
-            else stage_cells<false>();
-            __syncthreads();
-#pragma unroll
-            for (int k = 0; k < CELLS; ++k) x[k] = own_cell(k);
-        }
-        T peak = 0;
-#pragma unroll
-        for (int k = 0; k < CELLS; ++k) x_gradients[k] = 0, peak = fmax(peak, fabs(x[k]));
-        shared.x_peaks[thread / COLUMNS][own_column()] = peak;
-        __syncthreads();
-#pragma unroll
-        for (int group = 0; group < ROW_GROUPS; ++group) peak = fmax(peak, shared.x_peaks[group][own_column()]);
-        if (thread < COLUMNS) shared.chunk.parameters[DEPTH][thread] = {};
-        return peak;
-    }
-
-    // The first element of this block's part of a gradient.
-    static INLINE u64 part_start(const GradientTargets& to, u32 split) {
-        return u64(split / max(to.splits_per_part, 1u)) * to.entries;
-    }
-
-    template <bool ADDS> static INLINE void write(T* total, T gradient) {
-        if (ADDS) atomicAdd(total, gradient);
-        else *total = gradient;
-    }
-
-    template <bool ADDS> INLINE void write_cells(const GradientTargets& to) {
-        u64 start = part_start(to, tile.split);
-        if (x_is_matrix()) {
-            if (tile.column * COLUMNS + own_column() >= grid.columns) return;
-            u32 row = first_row + thread / COLUMNS * THREAD_ROWS, stride = p.groups * p.inputs;
-            start += row * stride + shared.pixels[ROWS + own_column()].contiguous_offset;
-#pragma unroll
-            for (int k = 0; k < CELLS; ++k) {
-                T* gradients = static_cast<T*>(to.of[k / THREAD_ROWS]) + start;
-                if (row + k % THREAD_ROWS < p.rows) write<ADDS>(gradients + k % THREAD_ROWS * stride, x_gradients[k]);
-            }
-            return;
-        }
-        __syncthreads();
-#pragma unroll
-        for (int k = 0; k < CELLS; ++k) own_cell(k) = x_gradients[k];
-        __syncthreads();
-        for_each_pixel(true, [&](int, Pixel at, bool exists, u32 cell) {
-#pragma unroll
-            for (int end = 0; end < ENDS; ++end) {
-                T gradient = (&shared.cells[end][0][0])[cell];
-                if (exists && is_inside(p, at.y, at.x)) write<ADDS>(static_cast<T*>(to.of[end]) + start + at.contiguous_offset, gradient);
-            }
-        });
-    }
-
-    // Calls `visit(n, entry)` for each of the thread's staged gains.
-    template <class Visit> INLINE void for_each_gain(u32 first, Visit visit) const {
-        u32 channel_start = channel_out(first + gains().step) * p.positions.value;
-#pragma unroll
-        for (int run = 0; run < Gains::RUNS; ++run) {
-            auto entries = Vector<u32, Gains::RUN>::at(shared.entries + gains().first_row(run));
-#pragma unroll
-            for (int r = 0; r < Gains::RUN; ++r) visit(run * Gains::RUN + r, entries.of[r] + channel_start);
-        }
-    }
-
-    template <bool HALF> INLINE void fetch_as(u32 first, Fetched& next) const {
-        for_each_gain(first, [&](int n, u32 entry) {
-            next.saved[n] = static_cast<const Vector<T, ENDS>*>(from.saved)[entry];
-#pragma unroll
-            for (int end = 0; end < ENDS; ++end)
-                next.incoming[n][end] = Raw<T>::template load<HALF>(from.incoming, end * output_entries(p) + entry);
-        });
-#pragma unroll
-        for (int k = 0; k < STAGED_OUTPUTS; ++k) {
-            u32 index = channel_out(first + staged_step(k)) * p.inputs + own_input();
-            next.weight[k] = Raw<T>::template load<HALF>(p.weight, index);
-            next.bias[k] = Raw<T>::template load<HALF>(p.bias, index);
-        }
-    }
-
-    INLINE void fetch(u32 first, Fetched& next) const {
-        if (is_half<T>(p.dtype)) fetch_as<true>(first, next);
-        else fetch_as<false>(first, next);
-    }
-
-    INLINE void widen(Fetched& chunk) const {
-        if (!is_half<T>(p.dtype)) return;
-#pragma unroll
-        for (int n = 0; n < Gains::COUNT * ENDS; ++n) chunk.incoming[n / ENDS][n % ENDS].widen_half(p.dtype);
-#pragma unroll
-        for (int k = 0; k < STAGED_OUTPUTS; ++k) chunk.weight[k].widen_half(p.dtype), chunk.bias[k].widen_half(p.dtype);
-    }
-
-    // Stores one value for each of the thread's staged gains.
-    INLINE void stage_rows(RowValues<T, ENDS, ROWS, DEPTH>& to, const T (&values)[Gains::COUNT][ENDS], bool zero_beyond) {
-#pragma unroll
-        for (int k = 0; k < ENDS * Gains::RUNS; ++k) {
-            int end = k % ENDS, run = k / ENDS;
-            u32 row = gains().first_row(run);
-            Vector<T, Gains::RUN> line;
-#pragma unroll
-            for (int r = 0; r < Gains::RUN; ++r)
-                line.of[r] = zero_beyond && first_row + row + r >= p.rows ? 0 : values[run * Gains::RUN + r][end];
-            line.at(to.line(gains().step, end) + row) = line;
-        }
-    }
-
-    // Stages (w, 2^(bias / t)), and the gains as if no output had a shift. Returns whether the chunk is bounded.
-    INLINE bool stage_bounded(const Fetched& chunk, T x_peak) {
-        T inverse = inverse_temperature<T>(p), values[Gains::COUNT][ENDS];
-        bool bounded = x_peak <= BOUNDED_X;
-#pragma unroll
-        for (int k = 0; k < Gains::COUNT * ENDS; ++k) {
-            T incoming = chunk.incoming[k / ENDS][k % ENDS].bits, weight = chunk.saved[k / ENDS].of[k % ENDS];
-            T gain = values[k / ENDS][k % ENDS] = incoming * weight;
-            bounded &= weight > 0 & fabs(gain) <= BOUNDED_GAIN & (fabs(gain) >= Limits<T>::MIN_NORMAL | incoming == 0);
-        }
-#pragma unroll
-        for (int k = 0; k < STAGED_OUTPUTS; ++k) {
-            T weight = chunk.weight[k].bits, bias = chunk.bias[k].bits * inverse;
-            bounded &= fabs(weight) <= BOUNDED_WEIGHT & fabs(weight * inverse) * x_peak <= BOUNDED_PRODUCT;
-            bounded &= fabs(bias) <= BOUNDED_BIAS | bias < MASKING;
-            shared.chunk.parameters[staged_step(k)][own_column()] = {{weight, power_of_two(bias)}};
-        }
-        stage_rows(shared.chunk.gains, values, true);
-        return __syncthreads_and(bounded);
-    }
-
-    // Stages (w, bias), gains and shifts, and returns whether the chunk is ordinary.
-    INLINE bool stage_shifted(u32 first, const Fetched& chunk, T x_peak) {
-        T limit = ordinary_limit<T>(p), values[Gains::COUNT][ENDS], shifts[Gains::COUNT][ENDS];
-        bool ordinary = x_peak <= limit;
-        for_each_gain(first, [&](int n, u32 entry) {
-#pragma unroll
-            for (int end = 0; end < ENDS; ++end) {
-                Normaliser<T> by = normaliser_of(p, from.saved, entry * ENDS + end, chunk.saved[n].of[end]);
-                // An unshifted bound gets a shift after all, lest its gain leave the floats' range.
-                if (sizeof(T) == 4 && chunk.saved[n].of[end] > 0) {
-                    by.shift = clamp_finite(-temperature<T>(p) * quick_logarithm(by.weight));
-                    by.weight *= power_of_two(by.shift * inverse_temperature<T>(p));
-                }
-                shifts[n][end] = by.shift;
-                values[n][end] = by.weight == 0 ? 0 : chunk.incoming[n][end].bits * by.weight;
-                ordinary &= !is_infinite(values[n][end]);
-            }
-        });
-        T overflowing_bias = is_soft_minimum(p) ? -infinity<T>() : infinity<T>();
-#pragma unroll
-        for (int k = 0; k < STAGED_OUTPUTS; ++k) {
-            // NaN may pass, since it has spread to the gains of every output that reads it.
-            ordinary &= !(fabs(chunk.weight[k].bits) > limit) & chunk.bias[k].bits != overflowing_bias;
-            shared.chunk.parameters[staged_step(k)][own_column()] = {{chunk.weight[k].bits, chunk.bias[k].bits}};
-        }
-        stage_rows(shared.chunk.gains, values, true);
-        stage_rows(shared.chunk.shifts, shifts, false);
-        return __syncthreads_and(ordinary);
-    }
+    // Flows computed together. With few warps on a scheduler, each needs more under way.
+    static constexpr int BATCH = THREAD_ROWS > 16 ? 16 : 4;
 
     // The bound that reads `end` of x. A weight of 0 counts as negative.
-    static INLINE u32 bound_reading(u32 end, T weight) { return end ^ (ENDS == 2 && !(weight > 0)); }
+    static INLINE u32 bound_reading(u32 end, T weight) {
+        return end ^ (ENDS == 2 && !(weight > 0));
+    }
 
     // The hot loops.
     template <bool SHIFTED> INLINE void add_chunk(u32 count) {
@@ -305,18 +43,27 @@ template <class Traits> struct Backward {
             // −0 is the identity of addition, so the compiler may drop the first add.
             T of_weight = -0.0, of_bias = -0.0;
 #pragma unroll
-            for (int k = 0; k < CELLS; k += 4) {
-                u32 bound = bound_reading(k / THREAD_ROWS, weight), row = own_first_row() + k % THREAD_ROWS;
-                Vector<T, 4> gain = gain.at(shared.chunk.gains.line(step, bound) + row), shift;
-                if (SHIFTED) shift = shift.at(shared.chunk.shifts.line(step, bound) + row);
+            for (int first = 0; first < CELLS; first += BATCH) {
+                T flows[BATCH];
 #pragma unroll
-                for (int r = 0; r < 4; ++r) {
-                    T cell = x[k + r];
-                    T exponent = SHIFTED ? (fma(weight, cell, bias) - shift.of[r]) * inverse : weight * inverse * cell;
-                    T flow = gain.of[r] * power_of_number(exponent);
-                    x_gradients[k + r] = fma(weight * factor, flow, x_gradients[k + r]);
-                    of_weight = fma(cell, flow, of_weight);
-                    of_bias += flow;
+                for (int k = first; k < first + BATCH; k += 4) {
+                    u32 bound = bound_reading(k / THREAD_ROWS, weight),
+                        row = own_first_row() + k % THREAD_ROWS;
+                    Vector<T, 4> gain = gain.at(shared.chunk.gains.line(step, bound) + row), shift;
+                    if (SHIFTED) shift = shift.at(shared.chunk.shifts.line(step, bound) + row);
+#pragma unroll
+                    for (int r = 0; r < 4; ++r) {
+                        T cell = x[k + r];
+                        T exponent = SHIFTED ? (fma(weight, cell, bias) - shift.of[r]) * inverse
+                                             : weight * inverse * cell;
+                        flows[k - first + r] = gain.of[r] * power_of_number(exponent);
+                    }
+                }
+#pragma unroll
+                for (int n = 0; n < BATCH; ++n) {
+                    x_gradients[first + n] = fma(weight * factor, flows[n], x_gradients[first + n]);
+                    of_weight = fma(x[first + n], flows[n], of_weight);
+                    of_bias += flows[n];
                 }
             }
             shared.chunk.weight_gradients[step][thread] = {{of_weight * factor, of_bias * factor}};
@@ -329,9 +76,11 @@ template <class Traits> struct Backward {
 #pragma unroll 1
             for (u32 step = 0; step < count; ++step) {
                 Two<T> parameters = shared.chunk.parameters[step][own_column()];
-                u32 bound = bound_reading(k / THREAD_ROWS, parameters.of[0]), row = own_first_row() + k % THREAD_ROWS;
+                u32 bound = bound_reading(k / THREAD_ROWS, parameters.of[0]),
+                    row = own_first_row() + k % THREAD_ROWS;
                 T term = term_of(p, parameters.of[0], x[0], parameters.of[1], bound == 0);
-                T exponent = exponent_of(term, shared.chunk.shifts.line(step, bound)[row], inverse_temperature<T>(p));
+                T exponent = exponent_of(term, shared.chunk.shifts.line(step, bound)[row],
+                                         inverse_temperature<T>(p));
                 T flow = product(shared.chunk.gains.line(step, bound)[row], power_of_two(exponent));
                 x_gradients[0] += product(flow, parameters.of[0]);
                 Two<T>& sums = shared.chunk.weight_gradients[step][thread];
@@ -340,26 +89,6 @@ template <class Traits> struct Backward {
                 sums = {{before.of[0] + product(flow, x[0]), before.of[1] + flow}};
             }
             rotate(x), rotate(x_gradients);
-        }
-    }
-
-    // Only the thread that stored a gradient adds to it later, so those additions keep their order.
-    template <bool ADDS> INLINE void write_weight_gradients(const GradientTargets& to, u32 first) const {
-        if (tile.column * COLUMNS + own_column() >= grid.columns) return;
-        u64 start = part_start(to, tile.row) + ((tile.group * p.outputs + first + staged_step(0)) * p.inputs + own_input());
-        T *of_weight = static_cast<T*>(to.of[0]) + start, *of_bias = static_cast<T*>(to.of[1]) + start;
-#pragma unroll
-        for (int k = 0; k < STAGED_OUTPUTS; ++k) {
-            u32 step = staged_step(k);
-            if (first + step >= last_output) break;
-            Two<T> total = shared.chunk.weight_gradients[step][own_column()];
-#pragma unroll
-            for (int group = 1; group < ROW_GROUPS; ++group) {
-                Two<T> next = shared.chunk.weight_gradients[step][group * COLUMNS + own_column()];
-                total = {{total.of[0] + next.of[0], total.of[1] + next.of[1]}};
-            }
-            u32 offset = k * ROW_GROUPS * p.inputs;
-            write<ADDS>(of_weight + offset, total.of[0]), write<ADDS>(of_bias + offset, total.of[1]);
         }
     }
 
@@ -383,23 +112,28 @@ template <class Traits> struct Backward {
             else add_scalar_chunk(count);
             __syncthreads();
             if (!weights.of[0]) continue;
-            if (adds) write_weight_gradients<true>(weights, first);
-            else write_weight_gradients<false>(weights, first);
+            if (adds) this->template write_weight_gradients<true>(weights, first);
+            else this->template write_weight_gradients<false>(weights, first);
         }
     }
 
     static INLINE void run(const Problem& p, const BackwardGrid& grid, const BackwardSources& from,
                            const GradientTargets& inputs, const GradientTargets& weights) {
-        TileIndex tile = tile_of_block(grid.row_splits, tiles_over(grid.columns, COLUMNS), grid.output_splits);
+        TileIndex tile =
+            tile_of_block(grid.row_splits, tiles_over(grid.columns, COLUMNS), grid.output_splits);
         u32 last_output = min((tile.split + 1) * grid.outputs_per_split, p.outputs);
         u32 split_rows = grid.row_tiles_per_split * ROWS, begin = tile.row * split_rows;
-        Backward block = {p, grid, from, shared_memory<Shared, Traits::SHARED_BYTES>(), tile, threadIdx.x, last_output, begin};
-        if (threadIdx.x < COLUMNS) block.shared.pixels[ROWS + threadIdx.x] = pixel_of_input(p, tile.group, block.own_input());
+        Backward block = {{p, grid, from, shared_memory<Shared, Traits::SHARED_BYTES>(), tile,
+                           threadIdx.x, last_output, begin}};
+        if (threadIdx.x < COLUMNS)
+            block.shared.pixels[ROWS + threadIdx.x] =
+                pixel_of_input(p, tile.group, block.own_input());
         for (; block.first_row < min(begin + split_rows, p.rows); block.first_row += ROWS) {
             block.add_row_tile(weights, weights.splits_per_part > 0 || block.first_row > begin);
             hide(block.thread);
-            if (inputs.of[0] && inputs.splits_per_part > 0) block.write_cells<true>(inputs);
-            else if (inputs.of[0]) block.write_cells<false>(inputs);
+            if (inputs.of[0] && inputs.splits_per_part > 0)
+                block.template write_cells<true>(inputs);
+            else if (inputs.of[0]) block.template write_cells<false>(inputs);
             __syncthreads();
         }
     }
@@ -410,7 +144,8 @@ template <class Traits> struct Backward {
 #define BACKWARD(name, ...)                                                                        \
     using name##_traits = TileTraits<__VA_ARGS__>;                                                 \
     TILE_KERNEL(name##_traits)                                                                     \
-    name(Problem p, BackwardGrid grid, BackwardSources from, GradientTargets inputs, GradientTargets weights) { \
+    name(Problem p, BackwardGrid grid, BackwardSources from, GradientTargets inputs,               \
+         GradientTargets weights) {                                                                \
         Backward<name##_traits>::run(p, grid, from, inputs, weights);                              \
     }                                                                                              \
     OPCODES_PER_TERM(name, "MUFU.EX2", name##_traits::ENDS, name##_traits::SHARED_BYTES)

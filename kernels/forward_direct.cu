@@ -39,7 +39,8 @@ INLINE void forward_direct(const Problem& p, const SplitK& k, const ForwardTarge
 #pragma unroll
         for (int end = 0; end < ENDS; ++end) {
             T chosen = (weight > 0) == (end == 0) ? x.of[0] : x.of[1];
-            sums[end].add_term(term_of(p, weight, chosen, bias, end == 0), fabs(inverse_temperature<T>(p)));
+            sums[end].add_term(term_of(p, weight, chosen, bias, end == 0),
+                               fabs(inverse_temperature<T>(p)));
         }
     });
     reduce_and_write(p, to, group, sums);
@@ -50,9 +51,11 @@ INLINE void forward_merge(const Problem& p, const SplitK& k, const ForwardTarget
     LaneGroup group = LaneGroup::merging(k);
     RunningSum<T> sums[ENDS];
     group.for_each<2>([&](u32 split) {
-        auto partials = static_cast<const Shifted<T>*>(to.partials) + (u64(split) * k.entries + group.entry) * ENDS;
+        auto partials = static_cast<const Shifted<T>*>(to.partials) +
+                        (u64(split) * k.entries + group.entry) * ENDS;
 #pragma unroll
-        for (int end = 0; end < ENDS; ++end) sums[end].add(partials[end], fabs(inverse_temperature<T>(p)));
+        for (int end = 0; end < ENDS; ++end)
+            sums[end].add(partials[end], fabs(inverse_temperature<T>(p)));
     });
     reduce_and_write(p, {nullptr, to.output, to.saved}, group, sums);
 }

@@ -8,6 +8,7 @@ extern "C" __global__ void zero_buffers(Buffers buffers) {
     for (int n = 0; n < 4; ++n) {
         u32* words = static_cast<u32*>(buffers.of[n]);
         if (first + 4 <= buffers.words[n]) *reinterpret_cast<uint4*>(words + first) = {};
-        else for (u64 word = first; word < buffers.words[n]; ++word) words[word] = 0;
+        else
+            for (u64 word = first; word < buffers.words[n]; ++word) words[word] = 0;
     }
 }

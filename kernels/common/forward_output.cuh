@@ -12,8 +12,8 @@ template <class T> INLINE T widened(const Problem& p, T y, int end) {
 }
 
 template <class T, int ENDS>
-INLINE void write_bounds(const Problem& p, const ForwardTargets& to, u32 entry, Shifted<T> (&sums)[ENDS],
-                         T (&y)[ENDS]) {
+INLINE void write_bounds(const Problem& p, const ForwardTargets& to, u32 entry,
+                         Shifted<T> (&sums)[ENDS], T (&y)[ENDS]) {
     bool mirrored = is_soft_minimum(p);
     u32 swap = ENDS == 2 && mirrored;
     // A NaN in one end of x has reached only one of the sums so far.
@@ -23,13 +23,16 @@ INLINE void write_bounds(const Problem& p, const ForwardTargets& to, u32 entry, 
     }
     if (to.saved) {
 #pragma unroll
-        for (int end = 0; end < ENDS; ++end) save(p, to.saved, entry * ENDS + (end ^ swap), sums[end], y[end]);
+        for (int end = 0; end < ENDS; ++end)
+            save(p, to.saved, entry * ENDS + (end ^ swap), sums[end], y[end]);
     }
 
     // Rounding may swap bounds that are nearly equal. A wider gap comes from an inverted input.
     T lower = y[0], upper = y[ENDS - 1], gap = lower - upper;
-    T rounding = Limits<T>::ROUNDOFF * 2048 * fabs(temperature<T>(p)) + Limits<T>::ROUNDOFF * 16 * fabs(lower);
-    if (ENDS == 2 && gap > 0 && gap <= rounding && is_finite(gap)) y[0] = upper, y[ENDS - 1] = lower;
+    T rounding = Limits<T>::ROUNDOFF * 2048 * fabs(temperature<T>(p)) +
+                 Limits<T>::ROUNDOFF * 16 * fabs(lower);
+    if (ENDS == 2 && gap > 0 && gap <= rounding && is_finite(gap))
+        y[0] = upper, y[ENDS - 1] = lower;
 
 #pragma unroll
     for (int end = 0; end < ENDS; ++end) {
@@ -39,7 +42,8 @@ INLINE void write_bounds(const Problem& p, const ForwardTargets& to, u32 entry, 
             if (sums[end].sum > 0 && is_finite(sums[end].sum)) y[end] = widened(p, y[end], end);
             round = bound == 0 ? Round::Down : Round::Up;
         }
-        store(to.output, bound * output_entries(p) + entry, p.dtype, mirrored ? -y[end] : y[end], round);
+        store(to.output, bound * output_entries(p) + entry, p.dtype, mirrored ? -y[end] : y[end],
+              round);
     }
 }
 
@@ -54,7 +58,8 @@ INLINE void write_output(const Problem& p, const ForwardTargets& to, u32 split, 
     if (!to.partials) return write_bounds(p, to, entry, sums, y);
 
     // A partial sum is brought near 1, so that merging can neither overflow nor lose it.
-    auto partials = static_cast<Shifted<T>*>(to.partials) + (u64(split) * output_entries(p) + entry) * ENDS;
+    auto partials =
+        static_cast<Shifted<T>*>(to.partials) + (u64(split) * output_entries(p) + entry) * ENDS;
 #pragma unroll
     for (int end = 0; end < ENDS; ++end) {
         T shift = clamp_finite(y[end]);

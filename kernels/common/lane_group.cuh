@@ -16,7 +16,8 @@ struct LaneGroup {
         u32 split = k.splits == 1 ? index >= k.entries : index / k.entries;
         if (split >= k.splits) return {k.lanes, 0, 0, 0, 0, false};
         u32 first = split * k.length, lane = threadIdx.x & (k.lanes - 1);
-        return {k.lanes, index - split * k.entries, split, first + lane, min(first + k.length, addends), lane == 0};
+        return {k.lanes,      index - split * k.entries,      split,
+                first + lane, min(first + k.length, addends), lane == 0};
     }
 
     // A group for each entry, whose addends are its splits.
@@ -31,7 +32,8 @@ struct LaneGroup {
 
     template <class T, class Combine> INLINE T reduce(T x, Combine combine) const {
 #pragma unroll 1
-        for (u32 step = lanes / 2; step > 0; step /= 2) x = combine(x, __shfl_xor_sync(WHOLE_WARP, x, step));
+        for (u32 step = lanes / 2; step > 0; step /= 2)
+            x = combine(x, __shfl_xor_sync(WHOLE_WARP, x, step));
         return x;
     }
 

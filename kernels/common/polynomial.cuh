@@ -10,7 +10,8 @@ constexpr float POLYNOMIAL_RANGE = 120;
 // is under 4.1e-6.
 //
 // With n = floor(w·x), it approximates 2^(g − 1) at g = w·x − n + 1. On [1, 2] the best quartic has
-// almost no cubic term, and a quartic with none takes three multiply-adds where Horner's takes four.
+// almost no cubic term, and a quartic with none takes three multiply-adds where Horner's takes
+// four.
 INLINE float unscaled_polynomial_power(float w, float x) {
     constexpr float ROUND_TO_INTEGER = 12582912.0f; // 1.5 · 2^23
     float rounded = __fmaf_rd(w, x, ROUND_TO_INTEGER);

@@ -38,7 +38,8 @@ struct alignas(16) Pixel {
     u32 y, x;
 
     INLINE Pixel operator+(const Pixel& other) const {
-        return {offset + other.offset, contiguous_offset + other.contiguous_offset, y + other.y, x + other.x};
+        return {offset + other.offset, contiguous_offset + other.contiguous_offset, y + other.y,
+                x + other.x};
     }
 };
 
@@ -57,9 +58,11 @@ INLINE Pixel pixel_of_row(const Problem& p, u32 row) {
 
 // An input's place in any window.
 INLINE Pixel pixel_of_input(const Problem& p, u32 group, u32 input) {
-    Quotient channel = divide(input, p.window.taps), tap = divide(channel.rest, p.window.kernel_width);
+    Quotient channel = divide(input, p.window.taps),
+             tap = divide(channel.rest, p.window.kernel_width);
     u32 dilation = p.window.dilation;
-    return pixel_at(p, 0, group * p.channels + channel.whole, tap.whole * dilation, tap.rest * dilation);
+    return pixel_at(p, 0, group * p.channels + channel.whole, tap.whole * dilation,
+                    tap.rest * dilation);
 }
 
 // Outside the image lies the padding, which reads as zero.

@@ -32,7 +32,8 @@ template <class T> INLINE void save(const Problem& p, Target saved, u32 index, S
 }
 
 // Completes `weight`, as read from `index`.
-template <class T> INLINE Normaliser<T> normaliser_of(const Problem& p, Source saved, u32 index, T weight) {
+template <class T>
+INLINE Normaliser<T> normaliser_of(const Problem& p, Source saved, u32 index, T weight) {
     if (weight > 0) return {0, weight};
     return {__ldg(static_cast<const T*>(saved) + saved_shift_index(p, index)), -weight};
 }

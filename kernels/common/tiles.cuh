@@ -14,17 +14,20 @@ __host__ __device__ constexpr int by_arch(int sm_75, int sm_80, int sm_86, int s
 #endif
 }
 
-template <class T, int ENDS_, int ROWS_, int COLUMNS_, int DEPTH_, int THREAD_ROWS_, int BLOCKS_, int KIB, int POLYNOMIALS_>
+template <class T, int ENDS_, int ROWS_, int COLUMNS_, int DEPTH_, int THREAD_ROWS_, int BLOCKS_,
+          int KIB, int POLYNOMIALS_>
 struct TileTraits {
     using Real = T;
     static constexpr int ENDS = ENDS_, ROWS = ROWS_, COLUMNS = COLUMNS_, DEPTH = DEPTH_;
     static constexpr int THREAD_ROWS = THREAD_ROWS_, BLOCKS = BLOCKS_, POLYNOMIALS = POLYNOMIALS_;
     static constexpr int ROW_GROUPS = ROWS / THREAD_ROWS, THREADS = ROW_GROUPS * COLUMNS;
     static constexpr int SHARED_BYTES = KIB * 1024;
-    static_assert(ROWS % THREAD_ROWS == 0 && THREAD_ROWS % 4 == 0 && THREADS % 32 == 0, "a tile is whole warps");
+    static_assert(ROWS % THREAD_ROWS == 0 && THREAD_ROWS % 4 == 0 && THREADS % 32 == 0,
+                  "a tile is whole warps");
 };
 
-#define TILE_KERNEL(Traits) extern "C" __global__ void __launch_bounds__(Traits::THREADS, Traits::BLOCKS)
+#define TILE_KERNEL(Traits)                                                                        \
+    extern "C" __global__ void __launch_bounds__(Traits::THREADS, Traits::BLOCKS)
 
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
 
@@ -47,7 +50,8 @@ template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16
 // A value for each end and row of the tile, at DEPTH steps of the hot loop.
 //
 // The sign of a lane's weight picks which end it reads, by address, so that the choice costs no
-// instruction for each term. The padding puts the two ends, and successive steps, in different banks.
+// instruction for each term. The padding puts the two ends, and successive steps, in different
+// banks.
 template <class T, int ENDS, int ROWS, int DEPTH> struct alignas(16) RowValues {
     static constexpr int PAD = 16 / sizeof(T), END_STRIDE = ROWS + PAD;
     static constexpr int STEP_STRIDE = ENDS * END_STRIDE + (ENDS == 2 ? PAD : 0);
@@ -59,7 +63,8 @@ template <class T, int ENDS, int ROWS, int DEPTH> struct alignas(16) RowValues {
 // Which of those values a thread brings from global memory: one step, and some runs of rows.
 // Neighbouring lanes go along whichever axis is contiguous there.
 template <int ROWS, int DEPTH, int THREADS> struct Stager {
-    static constexpr int COUNT = ROWS * DEPTH / THREADS, RUN = COUNT < 4 ? COUNT : 4, RUNS = COUNT / RUN;
+    static constexpr int COUNT = ROWS * DEPTH / THREADS, RUN = COUNT < 4 ? COUNT : 4,
+                         RUNS = COUNT / RUN;
     static constexpr int LANES = THREADS / DEPTH;
     static_assert(COUNT >= 1 && COUNT % RUN == 0, "every thread stages whole runs");
     u32 step, lane;
@@ -70,9 +75,6 @@ template <int ROWS, int DEPTH, int THREADS> struct Stager {
     INLINE u32 first_row(int run) const { return (run * LANES + lane) * RUN; }
 };
 
-#ifndef HINT
-#define HINT 1
-#endif
 // A load is issued a whole chunk before its use, so it must not be converted until then. `Raw` is
 // the element's bits: f16 and bf16 differ only in `widened`.
 template <class T> struct Raw {
@@ -81,8 +83,9 @@ template <class T> struct Raw {
     template <bool HALF, bool AHEAD = false> static INLINE Raw load(Source data, u32 index) {
         if (HALF) return {T(__uint_as_float(__ldg(static_cast<const u16*>(data) + index)))};
         const T* address = static_cast<const T*>(data) + index;
-#if __CUDA_ARCH__ >= 800 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1104 && HINT
-        // A chunk takes only 64 bytes of a row. DRAM is quicker in longer bursts, which later chunks use.
+#if __CUDA_ARCH__ >= 800 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1104
+        // A chunk takes only 64 bytes of a row. DRAM is quicker in longer bursts, which later
+        // chunks use.
         if constexpr (AHEAD && sizeof(T) == 4) {
             float value;
             asm volatile("ld.global.nc.L2::256B.f32 %0, [%1];" : "=f"(value) : "l"(address));
@@ -94,7 +97,9 @@ template <class T> struct Raw {
     INLINE void widen_half(DType dtype) { bits = widen(__float_as_uint(bits), dtype); }
 };
 
-template <class T> INLINE bool is_half(DType dtype) { return sizeof(T) == 4 && dtype != DType::F32; }
+template <class T> INLINE bool is_half(DType dtype) {
+    return sizeof(T) == 4 && dtype != DType::F32;
+}
 
 // With weights and inputs this small no term overflows, and the hot loops need no special cases.
 // At a huge temperature nothing is small enough, because the difference of two terms may overflow

@@ -7,10 +7,10 @@ use super::arguments::{
     self, BackwardGrid, BackwardSources, GradientSums, GradientTargets, computed_in,
 };
 use super::kernels::{BACKWARD_DIRECT, BACKWARD_MERGE, ZERO, backward_tiles, grid};
-use super::operands::describe;
+use super::operands::{contiguous, describe, row_major_copy};
 use super::plan::{self, BackwardKernel, Device, LaneGroups, Parts};
 use crate::cuda::driver::{Address, Borrows, Contents, Grid, Stream};
-use crate::problem::{Gradients, Needs, Operands, Problem};
+use crate::problem::{Gradients, Needs, Operands, Problem, untracked};
 
 pub(crate) fn backward(
     problem: &Problem,
@@ -35,9 +35,18 @@ pub(crate) fn backward(
     let plan = plan::backward(problem, needs, &Device::of(&stream, problem, false)?);
     let mut inputs = Workspace::new(&stream, problem, wanted[0], lens[0], plan.inputs)?;
     let mut weights = Workspace::new(&stream, problem, wanted[1], lens[1], plan.weights)?;
+    // A launch for one tap needs that tap's weights side by side.
+    let taps = plan.separate_taps();
+    let [outputs, channels] = [problem.channels_out(), problem.inputs / taps];
+    let by_tap = |of: &Tensor| match taps {
+        1 => Ok(of.clone()),
+        _ => contiguous(&stream, of)?.reshape((outputs, channels, taps))?.t(),
+    };
+    let (weight, bias) = (by_tap(&operands.weight)?, by_tap(&operands.bias)?);
     {
         let borrows = stream.borrows();
-        let p = describe(&stream, &borrows, problem, operands)?;
+        let p =
+            describe(&stream, &borrows, problem, &Operands { weight, bias, ..operands.clone() })?;
         let sources = BackwardSources {
             saved: borrows.read_tensor(saved)?,
             incoming: borrows.read_tensor(grad)?,
@@ -51,8 +60,8 @@ pub(crate) fn backward(
             stream.launch(&ZERO, zeroing, (buffers,))?;
             match plan.kernel {
                 BackwardKernel::Tiles { tile, grid, blocks } => {
-                    for first_input in 0..grid.input_step {
-                        let grid = BackwardGrid { first_input, ..grid };
+                    for tap in 0..grid.taps {
+                        let grid = BackwardGrid { tap, ..grid };
                         let arguments = (p, grid, sources, x.targets(), w.targets());
                         stream.launch(&backward_tiles(tile), tile.grid(blocks), arguments)?;
                     }
@@ -66,7 +75,12 @@ pub(crate) fn backward(
             stream.launch(&BACKWARD_MERGE.of(real), both(x, w), (p, x, w))?;
         }
     }
-    Ok(gradients(inputs.totals, weights.totals))
+    let by_channel = |gradient| match taps {
+        1 => Ok(gradient),
+        _ => row_major_copy(&stream, &untracked(gradient, (outputs, taps, channels)).t()?),
+    };
+    let [weight, bias] = weights.totals.map(|gradient| gradient.map(by_channel).transpose());
+    Ok(gradients(inputs.totals, [weight?, bias?]))
 }
 
 const GRADIENT: &str = "a gradient";

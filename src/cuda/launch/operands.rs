@@ -1,6 +1,6 @@
 //! Describes the op's tensors to the kernels, which read most layouts of `x` in place.
 
-use candle_core::{Layout, Result, Tensor};
+use candle_core::{Layout, Result, Storage, Tensor};
 
 use super::arguments::{self, Divisor, dtype_code};
 use super::kernels::{COPY, THREADS};
@@ -97,11 +97,15 @@ fn image_strides(layout: &Layout, has_window: bool) -> Option<[u32; 4]> {
 }
 
 /// Unlike `Tensor::contiguous`, this uploads nothing.
-fn contiguous(stream: &Stream, tensor: &Tensor) -> Result<Tensor> {
-    let (dtype, count) = (tensor.dtype(), tensor.elem_count());
-    if tensor.is_contiguous() || count == 0 {
+pub(super) fn contiguous(stream: &Stream, tensor: &Tensor) -> Result<Tensor> {
+    if tensor.is_contiguous() || tensor.elem_count() == 0 {
         return Ok(tensor.clone());
     }
+    Ok(untracked(row_major_copy(stream, tensor)?, tensor.shape()))
+}
+
+pub(super) fn row_major_copy(stream: &Stream, tensor: &Tensor) -> Result<Storage> {
+    let (dtype, count) = (tensor.dtype(), tensor.elem_count());
     let mut layout = arguments::Layout::default();
     layout.sizes.fill(1);
     let axes = tensor.dims().iter().zip(tensor.stride()).filter(|(size, _)| **size > 1);
@@ -116,7 +120,7 @@ fn contiguous(stream: &Stream, tensor: &Tensor) -> Result<Tensor> {
         // SAFETY: the kernel reads the tensor's own layout, and writes `count` elements.
         unsafe { stream.launch(&COPY, Grid::covering(count, THREADS), arguments) }?;
     }
-    Ok(untracked(copy, tensor.shape()))
+    Ok(copy)
 }
 
 #[cfg(test)]

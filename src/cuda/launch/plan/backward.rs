@@ -23,7 +23,8 @@ const RATES: Rates = Rates {
     step: 20.0,
     staging: 48.0,
     cell: 100.0,
-    direct_term: 170.0,
+    direct_term: 190.0,
+    tail: 0.2,
 };
 
 #[derive(Debug)]
@@ -33,9 +34,19 @@ pub(in super::super) struct BackwardPlan {
     pub weights: Parts,
 }
 
+impl BackwardPlan {
+    /// How many launches share the inputs, a tap each; 1 if one launch has them all.
+    pub fn separate_taps(&self) -> usize {
+        match self.kernel {
+            BackwardKernel::Tiles { grid, .. } => grid.taps as usize,
+            BackwardKernel::Direct { .. } => 1,
+        }
+    }
+}
+
 #[derive(Debug)]
 pub(in super::super) enum BackwardKernel {
-    /// Launched once for each `first_input` under `grid.input_step`.
+    /// Launched once for each of `grid.taps`.
     Tiles {
         tile: &'static TileKernel,
         grid: BackwardGrid,
@@ -189,8 +200,8 @@ impl Planner<'_> {
             row_tiles_per_split: row_tiles as u32,
             row_splits: row_splits as u32,
             columns: (problem.inputs / self.launches) as u32,
-            first_input: 0,
-            input_step: self.launches as u32,
+            tap: 0,
+            taps: self.launches as u32,
         };
         let blocks = self.strips(resident.tile) * row_splits * output_splits;
         let plan = BackwardPlan {
@@ -199,7 +210,7 @@ impl Planner<'_> {
             weights: Parts::of_wide(problem, row_splits, weight_sharing),
         };
         let tile = RATES.tile(problem, resident, outputs.min(problem.outputs));
-        let cycles = self.launches as f64 * device.grid_cycles(resident, blocks, row_tiles, tile)
+        let cycles = self.launches as f64 * RATES.grid(device, resident, blocks, row_tiles, tile)
             + plan.inputs.cycles(device, self.bytes[0], output_splits)
             + plan.weights.cycles(
                 device,

@@ -30,6 +30,8 @@ pub(super) struct Rates {
     pub cell: f64,
     /// A term in a direct kernel.
     pub direct_term: f64,
+    /// The part of a block's time that is lost because blocks do not end together.
+    pub tail: f64,
 }
 
 impl Rates {
@@ -44,6 +46,28 @@ impl Rates {
             + ends * self.cell
             + staged * self.staging * (1.0 / rows + ends / columns);
         cell * rows * columns / WARP / SCHEDULERS_PER_SM
+    }
+
+    /// `blocks` of `tiles` tiles each, on the SM that gets most of them.
+    pub fn grid(
+        &self,
+        device: &Device,
+        resident: ResidentTile,
+        blocks: usize,
+        tiles: usize,
+        tile_cycles: f64,
+    ) -> f64 {
+        let block_cycles = tiles as f64 * tile_cycles;
+        let latency = (tiles * resident.tile.thread_rows) as f64 * LATENCY_PER_ROW;
+        let warps = resident.tile.threads() as f64 / WARP / SCHEDULERS_PER_SM;
+        // A scheduler hides its latencies with about 64 rows, over all of its warps.
+        let wave = |blocks: usize| {
+            let (blocks, rows) = (blocks as f64, warps * resident.tile.thread_rows as f64);
+            let stalls = (7.0 / rows - blocks * 7.0 / 64.0).max(0.0);
+            if blocks == 0.0 { 0.0 } else { (blocks + stalls) * block_cycles + latency / blocks }
+        };
+        let (most, at_once) = (blocks.div_ceil(device.sm_count), resident.blocks_per_sm);
+        (most / at_once) as f64 * wave(at_once) + wave(most % at_once) + self.tail * block_cycles
     }
 
     /// `threads` of a direct kernel, each with `addends` terms.
@@ -63,28 +87,6 @@ impl Rates {
 }
 
 impl Device {
-    /// `blocks` of `tiles` tiles each, on the SM that gets most of them.
-    pub(super) fn grid_cycles(
-        &self,
-        resident: ResidentTile,
-        blocks: usize,
-        tiles: usize,
-        tile_cycles: f64,
-    ) -> f64 {
-        let block_cycles = tiles as f64 * tile_cycles;
-        let latency = (tiles * resident.tile.thread_rows) as f64 * LATENCY_PER_ROW;
-        let warps = resident.tile.threads() as f64 / WARP / SCHEDULERS_PER_SM;
-        // A scheduler hides its latencies with about 64 rows, over all of its warps.
-        let wave = |blocks: usize| {
-            let (blocks, rows) = (blocks as f64, warps * resident.tile.thread_rows as f64);
-            let stalls = (7.0 / rows - blocks * 7.0 / 64.0).max(0.0);
-            if blocks == 0.0 { 0.0 } else { (blocks + stalls) * block_cycles + latency / blocks }
-        };
-        let (most, at_once) = (blocks.div_ceil(self.sm_count), resident.blocks_per_sm);
-        // Blocks start and end at different times, so the last ones run with the SM half empty.
-        (most / at_once) as f64 * wave(at_once) + wave(most % at_once) + 0.1 * block_cycles
-    }
-
     pub(super) fn memory_cycles(&self, bytes: usize) -> f64 {
         bytes as f64 / self.memory_bytes_per_cycle
     }

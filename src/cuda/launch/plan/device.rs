@@ -32,7 +32,9 @@ impl Device {
         let forced = forced_kernel(problem, table, is_forward)?;
         let mut tiles = Vec::new();
         for tile in table.iter().filter(|tile| suits(tile, problem, is_forward)) {
-            if forced.is_some_and(|name| name != "tiles" && name != tile.name) {
+            // Where inputs are contiguous, a shallow chunk would use little of each sector it loads.
+            let coalesces = problem.positions > 1 || tile.depth >= 8;
+            if !forced.map_or(coalesces, |name| name == "tiles" || name == tile.name) {
                 continue;
             }
             let (threads, shared) = (tile.threads(), tile.shared_bytes);

@@ -18,7 +18,8 @@ const RATES: Rates = Rates {
     step: 16.0,
     staging: 50.0,
     cell: 180.0,
-    direct_term: 130.0,
+    direct_term: 180.0,
+    tail: 0.1,
 };
 
 #[derive(Debug)]
@@ -63,7 +64,7 @@ pub(in super::super) fn forward(problem: &Problem, device: &Device) -> ForwardPl
             let [entries, splits_u32, length] = [entries, splits, length].map(|count| count as u32);
             let split = SplitK { entries, splits: splits_u32, length, lanes: 1 };
             let plan = ForwardPlan { tile: Some(resident.tile), split, blocks: tiles * splits };
-            (device.grid_cycles(resident, plan.blocks, 1, block) + merging(splits), plan)
+            (RATES.grid(device, resident, plan.blocks, 1, block) + merging(splits), plan)
         })
     })
 }
