@@ -25,7 +25,7 @@ template <class Traits> struct Backward : BackwardStaging<Traits> {
     using typename Base::Fetched, typename Base::Shared, typename Base::T;
 
     // Flows computed together. With few warps on a scheduler, each needs more under way.
-    static constexpr int BATCH = THREAD_ROWS > 16 ? 16 : 4;
+    static constexpr int BATCH = THREAD_ROWS > 16 ? 8 : 4;
 
     // The bound that reads `end` of x. A weight of 0 counts as negative.
     static INLINE u32 bound_reading(u32 end, T weight) {
@@ -101,7 +101,9 @@ template <class Traits> struct Backward : BackwardStaging<Traits> {
         T x_peak = load_cells();
         hide(thread);
         for (; first < last_output; first += DEPTH) {
+            hide(thread);
             widen(chunk);
+            this->clear_rows_past_edge(chunk);
             bool bounded = false;
             if constexpr (sizeof(T) == 4) bounded = stage_bounded(chunk, x_peak);
             bool ordinary = bounded || stage_shifted(first, chunk, x_peak);

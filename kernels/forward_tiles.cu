@@ -74,7 +74,7 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
         };
         Fetched chunk;
         fetch(first, chunk);
-        for (u32 done = 0; first < last && this->template stage_scaled<true>(chunk, stage_x(chunk));
+        for (; first < last && this->template stage_scaled<true>(chunk, stage_x(chunk));
              first += DEPTH) {
             if (first + DEPTH < last) fetch(first + DEPTH, chunk);
             this->template for_each_term<2>(chunk_length(), [&](int k, float weight, float x,
@@ -84,8 +84,8 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
                 sums[k] = fmaf(power, factor, sums[k]);
             });
             // While all of an output's terms are masked, it is the masked ones that count.
-            if (__syncthreads_or(done == 0 && sums[0] == 0)) return;
-            if (++done % (TERMS_PER_SUM / DEPTH) == 0) add_sums_to_totals();
+            if (__syncthreads_or(totals[0] + sums[0] == 0)) return;
+            if ((first / DEPTH + 1) % (TERMS_PER_SUM / DEPTH) == 0) add_sums_to_totals();
         }
         add_sums_to_totals();
     }

@@ -239,19 +239,25 @@ template <class Traits> struct BackwardStaging {
             chunk.weight[k].widen_half(p.dtype), chunk.bias[k].widen_half(p.dtype);
     }
 
+    INLINE void clear_rows_past_edge(Fetched& chunk) const {
+        if (first_row + ROWS <= p.rows) return;
+#pragma unroll
+        for (int n = 0; n < Gains::COUNT * ENDS; ++n) {
+            u32 row = gains().first_row(n / ENDS / Gains::RUN) + n / ENDS % Gains::RUN;
+            if (first_row + row >= p.rows) chunk.incoming[n / ENDS][n % ENDS] = {};
+        }
+    }
+
     // Stores one value for each of the thread's staged gains.
     INLINE void stage_rows(RowValues<T, ENDS, ROWS, DEPTH>& to,
-                           const T (&values)[Gains::COUNT][ENDS], bool zero_beyond) {
+                           const T (&values)[Gains::COUNT][ENDS]) {
 #pragma unroll
         for (int k = 0; k < ENDS * Gains::RUNS; ++k) {
             int end = k % ENDS, run = k / ENDS;
             u32 row = gains().first_row(run);
             Vector<T, Gains::RUN> line;
 #pragma unroll
-            for (int r = 0; r < Gains::RUN; ++r)
-                line.of[r] = zero_beyond && first_row + row + r >= p.rows
-                                 ? 0
-                                 : values[run * Gains::RUN + r][end];
+            for (int r = 0; r < Gains::RUN; ++r) line.of[r] = values[run * Gains::RUN + r][end];
             line.at(to.line(gains().step, end) + row) = line;
         }
     }
@@ -261,13 +267,15 @@ template <class Traits> struct BackwardStaging {
     INLINE bool stage_bounded(const Fetched& chunk, T x_peak) {
         T inverse = inverse_temperature<T>(p), values[Gains::COUNT][ENDS];
         bool bounded = x_peak <= BOUNDED_X;
+        T least_weight = 1, largest_gain = 0;
 #pragma unroll
         for (int k = 0; k < Gains::COUNT * ENDS; ++k) {
             T incoming = chunk.incoming[k / ENDS][k % ENDS].bits,
               weight = chunk.saved[k / ENDS].of[k % ENDS];
             T gain = values[k / ENDS][k % ENDS] = incoming * weight;
-            bounded &= weight > 0 & fabs(gain) <= BOUNDED_GAIN &
-                       (fabs(gain) >= Limits<T>::MIN_NORMAL | incoming == 0);
+            least_weight = fmin(least_weight, weight),
+            largest_gain = fmax(largest_gain, fabs(gain));
+            bounded &= fabs(gain) >= Limits<T>::MIN_NORMAL | incoming == 0;
         }
 #pragma unroll
         for (int k = 0; k < STAGED_OUTPUTS; ++k) {
@@ -277,8 +285,8 @@ template <class Traits> struct BackwardStaging {
             bounded &= fabs(bias) <= BOUNDED_BIAS | bias < MASKING;
             shared.chunk.parameters[staged_step(k)][own_column()] = {{weight, power_of_two(bias)}};
         }
-        stage_rows(shared.chunk.gains, values, true);
-        return __syncthreads_and(bounded);
+        stage_rows(shared.chunk.gains, values);
+        return __syncthreads_and(bounded & least_weight > 0 & largest_gain <= BOUNDED_GAIN);
     }
 
     // Stages (w, bias), gains and shifts, and returns whether the chunk is ordinary.
@@ -309,8 +317,8 @@ template <class Traits> struct BackwardStaging {
             shared.chunk.parameters[staged_step(k)][own_column()] = {
                 {chunk.weight[k].bits, chunk.bias[k].bits}};
         }
-        stage_rows(shared.chunk.gains, values, true);
-        stage_rows(shared.chunk.shifts, shifts, false);
+        stage_rows(shared.chunk.gains, values);
+        stage_rows(shared.chunk.shifts, shifts);
         return __syncthreads_and(ordinary);
     }
 
