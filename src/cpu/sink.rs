@@ -9,7 +9,7 @@ use super::memory::{prefetch_at, zeros};
 use super::real::{Real, convert};
 
 /// Short enough that two threads seldom want the same lock.
-const SEGMENT: usize = 8192;
+const SEGMENT: usize = 2048;
 
 enum Segment<'a> {
     F16(&'a mut [f16]),

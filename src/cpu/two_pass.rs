@@ -68,12 +68,26 @@ impl<V: Vector> TwoPass<V> {
         peak * V::constant(self.isa, -0.5)
     }
 
-    /// `(term − peak) / t`, ready for `exp2`. It is negligible where the peak is not finite.
+    /// `(term − peak) / t`, ready for `exp2`. Its power is negligible where the peak is not finite.
     #[inline(always)]
     pub fn reduce(self, exp2: Exp2<V>, term: V, offset: V) -> Reduced<V> {
         let (zero, floor) = (V::constant(self.isa, 0.0), V::constant(self.isa, Self::NEGLIGIBLE));
         let exponent = term.fused(V::constant(self.isa, 0.5), offset) * self.double_scale;
-        exp2.reduce::<false>(exponent.at_least(floor), zero, exp2.offset(zero))
+        // With a table, the mask against underflow also drops NaN and −∞.
+        let exponent = if Exp2::<V>::HAS_TABLE { exponent } else { exponent.at_least(floor) };
+        exp2.reduce::<false>(exponent, zero, exp2.offset(zero))
+    }
+
+    /// `sum + 2^((term − peak) / t)`.
+    #[inline(always)]
+    pub fn add_power(self, sum: V, term: V, offset: V) -> V {
+        let exp2 = Exp2::<V>::new(self.isa, 1);
+        let z = self.reduce(exp2, term, offset);
+        if Exp2::<V>::HAS_TABLE {
+            exp2.add_to::<true>(sum, z)
+        } else {
+            exp2.add_to::<false>(sum, z)
+        }
     }
 }
 

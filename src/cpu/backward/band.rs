@@ -5,7 +5,7 @@ use super::horizontal::{GROUP, add_sums};
 use crate::cpu::call::Call;
 use crate::cpu::real::Real;
 use crate::cpu::simd::vectorised;
-use crate::cpu::vector::{StoredTile, Vector, tile};
+use crate::cpu::vector::{StoredTile, Vector};
 use crate::problem::Needs;
 
 /// Rows that take turns on a channel of `x` and of its gradient while those are in L1.
@@ -81,56 +81,78 @@ impl<V: Vector> Band<'_, V> {
                 }
             },
         );
-        let kernel = match (call.is_scaled(), needs.input, needs.weights) {
-            _ if has_two_pass => Self::kernel::<true, true, true, true>,
-            (false, true, true) => Self::kernel::<false, false, true, true>,
-            (false, true, false) => Self::kernel::<false, false, true, false>,
-            (false, false, _) => Self::kernel::<false, false, false, true>,
-            (true, true, true) => Self::kernel::<false, true, true, true>,
-            (true, true, false) => Self::kernel::<false, true, true, false>,
-            (true, false, _) => Self::kernel::<false, true, false, true>,
+        // As many rows at once as leave the accumulators in registers.
+        let kernel = if has_two_pass {
+            Self::kernel::<1, true, true, true, true>
+        } else if self.rows < BAND {
+            Self::kernel::<1, false, true, true, true>
+        } else if const { size_of::<V::Stored>() == 64 } {
+            self.kernel_for::<4>(needs)
+        } else {
+            self.kernel_for::<2>(needs)
         };
         kernel(self, rows, totals);
     }
 
-    /// With `MIXED`, any tile may have taken two passes.
-    fn kernel<const MIXED: bool, const SCALED: bool, const INPUT: bool, const WEIGHTS: bool>(
+    fn kernel_for<const ROWS: usize>(&self, needs: Needs) -> Kernel<Self, V::Real> {
+        match (self.call.is_scaled(), needs.input, needs.weights) {
+            (false, true, true) => Self::kernel::<ROWS, false, false, true, true>,
+            (false, true, false) => Self::kernel::<ROWS, false, false, true, false>,
+            (false, false, _) => Self::kernel::<ROWS, false, false, false, true>,
+            (true, true, true) => Self::kernel::<ROWS, false, true, true, true>,
+            (true, true, false) => Self::kernel::<ROWS, false, true, true, false>,
+            (true, false, _) => Self::kernel::<ROWS, false, true, false, true>,
+        }
+    }
+
+    /// Takes `ROWS` rows at once. With `MIXED`, any tile may have taken two passes.
+    fn kernel<
+        const ROWS: usize,
+        const MIXED: bool,
+        const SCALED: bool,
+        const INPUT: bool,
+        const WEIGHTS: bool,
+    >(
         &self,
         rows: &[Row<V::Real>],
         totals: &mut Totals<V::Real>,
     ) {
-        let (call, len, tiles) = (self.call, self.inputs.min(CHUNK), self.tiles);
-        let (isa, row_tiles) = (call.isa, call.tiling.tiles);
+        let (call, isa) = (self.call, self.call.isa);
         vectorised(
             isa,
             #[inline(always)]
             || {
-                let (flows, lanes) =
-                    (Flows::new(call), &mut V::vectors_mut(totals.lanes)[..2 * BAND * GROUP]);
+                let (len, tiles, row_tiles) =
+                    (self.inputs.min(CHUNK), self.tiles, call.tiling.tiles);
+                let lanes =
+                    &mut V::vectors_mut(totals.lanes).as_chunks_mut::<GROUP>().0[..2 * BAND];
                 let (x, grad_x) = (V::tiles(self.x), V::tiles_mut(totals.x));
                 let saved = V::tiles(&self.saved[..rows.len() * call.saved_row()]).as_chunks().0;
                 let gains = V::tiles(&self.gains[..rows.len() * row_tiles * V::TILE]);
+                let mut outputs: [Outputs<V>; BAND] = [(&[], &[]); BAND];
+                for (k, outputs) in outputs.iter_mut().enumerate().take(rows.len()) {
+                    *outputs = (&saved[k * row_tiles..][..tiles], &gains[k * row_tiles..][..tiles]);
+                }
+                let flows = Flows::new(call);
                 for i in 0..len {
                     let (x, grad_x) = (&x[i * tiles..][..tiles], &mut grad_x[i * tiles..][..tiles]);
-                    for (k, row) in rows.iter().enumerate() {
-                        let (saved, gains) =
-                            (&saved[k * row_tiles..][..tiles], &gains[k * row_tiles..][..tiles]);
-                        let sums = one_weight::<V, MIXED, SCALED, INPUT>(
+                    for (number, rows) in rows.as_chunks::<ROWS>().0.iter().enumerate() {
+                        let outputs = &outputs.as_chunks::<ROWS>().0[number];
+                        let sums = one_input::<V, ROWS, MIXED, SCALED, INPUT>(
                             isa,
                             flows,
-                            (row, i),
-                            (saved, gains),
+                            (rows, i),
+                            outputs,
                             x,
                             grad_x,
                         );
-                        if WEIGHTS {
-                            lanes[2 * k * GROUP + i % GROUP] = sums[0].stored();
-                            lanes[(2 * k + 1) * GROUP + i % GROUP] = sums[1].stored();
+                        for (k, sums) in sums.iter().enumerate().filter(|_| WEIGHTS) {
+                            lanes[2 * (number * ROWS + k)][i % GROUP] = sums[0].stored();
+                            lanes[2 * (number * ROWS + k) + 1][i % GROUP] = sums[1].stored();
                         }
                     }
                     if WEIGHTS && ((i + 1) % GROUP == 0 || i + 1 == len) {
-                        let groups = lanes.as_chunks().0.iter();
-                        for (vectors, row) in groups.zip(totals.rows.chunks_exact_mut(len)) {
+                        for (vectors, row) in lanes.iter().zip(totals.rows.chunks_exact_mut(len)) {
                             add_sums::<V>(isa, vectors, &mut row[i - i % GROUP..]);
                         }
                     }
@@ -140,42 +162,67 @@ impl<V: Vector> Band<'_, V> {
     }
 }
 
-/// The hot loop: one weight against a block's columns. Returns the lanes of the weight's gradient
-/// and of the bias's.
+type Kernel<B, F> = fn(&B, &[Row<F>], &mut Totals<F>);
+
+/// For each tile of a row, what forward saved, and the gains.
+type Outputs<'a, V> = (&'a [[StoredTile<V>; 2]], &'a [StoredTile<V>]);
+
+/// The hot loop: input `i` of a block's columns against `ROWS` weights. A vector of `x` and of its
+/// gradient stays in registers, and each weight's sign picks the bound that read it. Returns the lanes
+/// of each weight's gradient and of its bias's.
 #[inline(always)]
-fn one_weight<V: Vector, const MIXED: bool, const SCALED: bool, const INPUT: bool>(
+fn one_input<
+    V: Vector,
+    const ROWS: usize,
+    const MIXED: bool,
+    const SCALED: bool,
+    const INPUT: bool,
+>(
     isa: V::Isa,
     flows: Flows<V>,
-    (row, i): (&Row<V::Real>, usize),
-    (saved, gains): (&[[StoredTile<V>; 2]], &[StoredTile<V>]),
+    (rows, i): (&[Row<V::Real>; ROWS], usize),
+    outputs: &[Outputs<V>; ROWS],
     x: &[StoredTile<V>],
     grad_x: &mut [StoredTile<V>],
-) -> [V; 2] {
-    let (weight, flip) = (V::splat(isa, row.weights[i]), row.flips[i]);
-    let (bias, finite_bias) = (V::splat(isa, row.biases[i]), V::splat(isa, row.finite_biases[i]));
-    // Two chains, since one would wait on its own latency.
-    let (mut grad_weight, mut grad_bias) = ([V::constant(isa, 0.0); 2], V::constant(isa, 0.0));
-    for at in 0..x.len() {
-        let x = V::read_tile(isa, &x[at], flip);
-        let (offsets, gains) =
-            (V::read_tile(isa, &saved[at][0], 0), V::read_tile(isa, &gains[at], 0));
-        let flow = if MIXED && Call::<V>::took_two_passes(bytemuck::cast_slice(&saved[at])) {
-            tile!(|j| flows.two_pass([weight, x[j], bias], j / 2, offsets[j], gains[j]))
-        } else {
-            tile!(|j| flows.single_pass::<SCALED>(
-                [weight, x[j], finite_bias],
-                offsets[j],
-                gains[j]
-            ))
-        };
-        tile!(|j| {
-            if INPUT {
-                let total = &mut grad_x[at][usize::from(flip & 1) ^ (j / 2)][j % 2];
-                *total = flows.add::<MIXED>(V::read(isa, total), flow[j], weight).stored();
-            }
-            grad_weight[j % 2] = flows.add::<MIXED>(grad_weight[j % 2], flow[j], x[j]);
-            grad_bias = grad_bias + flow[j];
-        });
+) -> [[V; 2]; ROWS] {
+    let mut sums = [[V::constant(isa, 0.0); 2]; ROWS];
+    let (mut outputs, mut parameters, mut flips) = (*outputs, sums, [0; ROWS]);
+    for k in 0..ROWS {
+        outputs[k] = (&outputs[k].0[..x.len()], &outputs[k].1[..x.len()]);
+        parameters[k] =
+            [V::splat(isa, rows[k].weights[i]), V::splat(isa, rows[k].finite_biases[i])];
+        flips[k] = usize::from(rows[k].flips[i] & 1);
     }
-    [grad_weight[0] + grad_weight[1], grad_bias]
+    for end in 0..2 {
+        for at in 0..x.len() {
+            let x = [V::read(isa, &x[at][end][0]), V::read(isa, &x[at][end][1])];
+            let mut totals = [V::read(isa, &grad_x[at][end][0]), V::read(isa, &grad_x[at][end][1])];
+            for k in 0..ROWS {
+                let (side, [weight, finite_bias]) = (end ^ flips[k], parameters[k]);
+                let (saved, gains) = (&outputs[k].0[at], &outputs[k].1[at][side]);
+                let is_two_pass = MIXED && Call::<V>::took_two_passes(bytemuck::cast_slice(saved));
+                for j in 0..2 {
+                    let (offset, gain) =
+                        (V::read(isa, &saved[0][side][j]), V::read(isa, &gains[j]));
+                    let flow = match is_two_pass {
+                        true => flows.two_pass(
+                            [weight, x[j], V::splat(isa, rows[k].biases[i])],
+                            side,
+                            offset,
+                            gain,
+                        ),
+                        false => {
+                            flows.single_pass::<SCALED>([weight, x[j], finite_bias], offset, gain)
+                        }
+                    };
+                    totals[j] = flows.add::<MIXED>(totals[j], flow, weight);
+                    sums[k] = [flows.add::<MIXED>(sums[k][0], flow, x[j]), sums[k][1] + flow];
+                }
+            }
+            if INPUT {
+                grad_x[at][end] = [totals[0].stored(), totals[1].stored()];
+            }
+        }
+    }
+    sums
 }

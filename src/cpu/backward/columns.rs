@@ -71,6 +71,9 @@ pub(super) fn run<V: Vector>(pass: &Pass<V>) -> Result<()> {
         (slabs(call), slab_sample_blocks(call) * tiling.blocks_across_positions());
     let (taps, pixels) = problem.window.map_or((1, 0), |window| (window.taps(), window.pixels()));
     let for_threads = problem.inputs.div_ceil(call.wanted_tasks().div_ceil(problem.groups * slabs));
+    // A narrow task writes less than a cache line at a time, so it is only for a thread with no other.
+    let for_threads = for_threads
+        .max(CHUNK.min(problem.inputs.div_ceil(call.threads.div_ceil(problem.groups * slabs))));
     let most_inputs = for_threads.min(CHUNK.max(TASK_WEIGHTS / problem.outputs));
     let task_inputs = taps * balanced(problem.inputs / taps, (most_inputs / taps).max(1), 1);
     let splits = problem.inputs.div_ceil(task_inputs);

@@ -238,7 +238,7 @@ impl<V: Vector> Chunk<'_, V> {
     #[inline(always)]
     fn sums_from_peaks(&self, totals: &mut [V::Real], running: &mut [V::Real]) {
         let (isa, method) = (self.call.isa, TwoPass::new(self.call));
-        let exp2 = Exp2::<V>::new(isa, 1);
+
         for number in self.outputs() {
             let output = self.output(number);
             let offset = method.offset(V::splat(isa, running[output.lane]));
@@ -248,7 +248,7 @@ impl<V: Vector> Chunk<'_, V> {
                 #[inline(always)]
                 |sum, [weight, x, bias]| {
                     let term = method.term::<true>(weight, x, bias, output.side);
-                    exp2.add_to::<false>(sum, method.reduce(exp2, term, offset))
+                    method.add_power(sum, term, offset)
                 },
             );
             totals[output.lane] = total(sum);

@@ -3,8 +3,8 @@
 use num_traits::{Float, Zero};
 
 use super::{BAND, CHUNK, Chunk, Row};
-use crate::cpu::call::{Call, term};
-use crate::cpu::exp2::Exp2;
+use crate::cpu::call::Call;
+
 use crate::cpu::forward::Sweep;
 use crate::cpu::forward::running::{self, Sums};
 use crate::cpu::simd::vectorised;
@@ -38,6 +38,9 @@ pub(super) fn add<V: Vector>(chunk: Chunk<V>, sweep: Sweep, sums: &mut Sums<V>) 
                     read_row(call, (start, len), weights, biases);
                     call.arguments.prefetch_row(start + BAND * call.problem.inputs, len);
                     call.flips(weights, &mut flips[k]);
+                    if sweep == Sweep::Peaks && call.scale < V::Real::zero() {
+                        weights.iter_mut().chain(&mut *biases).for_each(|value| *value = -*value);
+                    }
                     let in_weights = Specials::<V>::of(isa, weights);
                     row_nans[k] = (in_weights.nans + Specials::<V>::of(isa, biases).nans).sum();
                     row_is_finite[k] = !in_weights.non_finite.sum().is_nan();
@@ -83,7 +86,7 @@ fn find_nans<V: Vector>(call: &Call<V>, x: &[V::Real], nans: &mut [V::Real]) -> 
     !(a + b + c + d).sum().is_nan()
 }
 
-/// Each lane's largest `term · sign`.
+/// Each lane's largest `term · sign`. With a negative `t`, `row` is already negated.
 fn peaks<V: Vector, const GUARDED: bool>(
     call: &Call<V>,
     row: Row<V::Real>,
@@ -95,18 +98,16 @@ fn peaks<V: Vector, const GUARDED: bool>(
         #[inline(always)]
         || {
             let method = TwoPass::new(call);
+            // Negating a term makes a lower bound an upper one.
+            let mirrored = usize::from(call.scale < V::Real::zero());
             row.fold(
                 isa,
                 x,
                 [V::constant(isa, f64::NEG_INFINITY); 4],
                 #[inline(always)]
                 |peaks, weight, x, bias| {
-                    let terms = match GUARDED {
-                        true => {
-                            tile!(|j| method.term::<true>(weight, x[j], bias, j / 2) * method.sign)
-                        }
-                        false => tile!(|j| term(weight * method.sign, x[j], bias * method.sign)),
-                    };
+                    let terms =
+                        tile!(|j| method.term::<GUARDED>(weight, x[j], bias, (j / 2) ^ mirrored));
                     tile!(|j| peaks[j].max(terms[j]))
                 },
             )
@@ -126,7 +127,7 @@ fn sum<V: Vector, const GUARDED: bool>(
         isa,
         #[inline(always)]
         || {
-            let (method, exp2) = (TwoPass::new(call), Exp2::<V>::new(isa, 1));
+            let method = TwoPass::new(call);
             let offsets = tile!(|j| method.offset(peaks[j]));
             row.fold(
                 isa,
@@ -135,8 +136,7 @@ fn sum<V: Vector, const GUARDED: bool>(
                 #[inline(always)]
                 |sums, weight, x, bias| {
                     let terms = tile!(|j| method.term::<GUARDED>(weight, x[j], bias, j / 2));
-                    let z = tile!(|j| method.reduce(exp2, terms[j], offsets[j]));
-                    tile!(|j| exp2.add_to::<false>(sums[j], z[j]))
+                    tile!(|j| method.add_power(sums[j], terms[j], offsets[j]))
                 },
             )
         },
