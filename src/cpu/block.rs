@@ -12,6 +12,7 @@ use super::source::Source;
 use super::vector::Vector;
 use crate::problem::Problem;
 
+/// The prefetch distance.
 const SAMPLES_AHEAD: usize = 8;
 
 /// Some channels of a tensor that has `total`.
@@ -35,7 +36,7 @@ pub(super) struct Strides {
     pub channel: usize,
 }
 
-/// Data passes between a tensor and tiles through a *stage*, `[end][sample][channel][position]`,
+/// Data passes between a tensor and tiles through a staging buffer, the *stage*, `[end][sample][channel][position]`,
 /// so that the tensor is read and written in long runs.
 pub(super) struct Block {
     pub samples: Range<usize>,
@@ -134,7 +135,7 @@ impl Block {
                 for ((source, first), stage) in ends[..self.ends].iter().zip(stages) {
                     for (start, run) in self.runs(channels) {
                         if self.positions == 1 {
-                            // Short runs, far apart, which hardware does not foresee.
+                            // The hardware prefetcher misses short runs that are far apart.
                             prefetch(
                                 source.bytes(first + start + SAMPLES_AHEAD * channels.total, count),
                             );

@@ -1,4 +1,4 @@
-//! What every task of one call shares, and how tasks meet threads.
+//! What every task of one call shares, and how tasks are run on threads.
 
 use std::ops::Range;
 use std::sync::{Mutex, OnceLock, PoisonError};
@@ -29,7 +29,7 @@ pub(super) struct Arguments<'a> {
 }
 
 impl Arguments<'_> {
-    /// The kernels read short runs from many rows, a pattern that hardware does not foresee.
+    /// The kernels read short runs from many rows, which the hardware prefetcher misses.
     #[inline(always)]
     pub fn prefetch_row(&self, start: usize, len: usize) {
         prefetch(self.weight.bytes(start, len));
@@ -119,7 +119,7 @@ impl<'a, V: Vector> Call<'a, V> {
     ) {
         let problem = self.problem;
         if let Some(window) = &problem.window {
-            return im2col::pack(self, window, block, (group, inputs), tiles);
+            return im2col::pack(self, window, block, (group, inputs), stage, tiles);
         }
         let channels = Channels::in_group(group, problem.groups, problem.inputs, inputs);
         block.pack::<V>(self.isa, self.arguments.x.map(|end| (end, 0)), &channels, stage, tiles);
@@ -127,7 +127,8 @@ impl<'a, V: Vector> Call<'a, V> {
 
     /// The working memory that [`pack_x`](Self::pack_x) needs for so many inputs.
     pub fn stage_len(&self, inputs: usize) -> usize {
-        if self.problem.window.is_some() { 0 } else { inputs * self.tiling.width() }
+        let width = self.tiling.width();
+        if self.problem.window.is_some() { width + V::LANES } else { inputs * width }
     }
 
     /// How many tasks keep the threads evenly busy.

@@ -4,7 +4,7 @@
 use half::f16;
 
 const MANTISSA_GAP: u32 = 13;
-/// The difference of the two exponent biases, in place.
+/// The difference of the two exponent biases, shifted to an f32's exponent field.
 const REBIAS: u32 = (127 - 15) << 23;
 const LEAST_NORMAL: f32 = 1.0 / (1 << 14) as f32;
 
@@ -24,7 +24,7 @@ pub(super) fn narrow(value: f32) -> f16 {
     let bits = value.abs().to_bits();
     let rounding = 0xfff + (bits >> MANTISSA_GAP & 1);
     let normal = ((bits + rounding).wrapping_sub(REBIAS) >> MANTISSA_GAP).min(0x7c00);
-    // Beside ½, an f32's last place is an f16 subnormal's.
+    // Adding ½ rounds to a multiple of 2^−24, which is the spacing of f16's subnormals.
     let subnormal = (value.abs() + 0.5).to_bits() - 0.5f32.to_bits();
     let number = if value.abs() < LEAST_NORMAL { subnormal } else { normal };
     let magnitude = if value.is_nan() { 0x7e00 } else { number };

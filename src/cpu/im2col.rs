@@ -7,18 +7,19 @@ use std::ops::Range;
 use super::block::{Block, Strides};
 use super::call::Call;
 use super::real::Real;
-use super::runs::{add_run, copy_run, read_evens};
+use super::runs::{add_run, copy_run, read_run};
 use super::simd::vectorised;
 use super::source::Source;
 use super::vector::Vector;
 use crate::problem::Window;
 
-/// Reads `inputs` of `group` into `tiles`, padded with zeros.
+/// Reads `inputs` of `group` into `tiles`, padded with zeros. `stage` is working memory.
 pub(super) fn pack<V: Vector>(
     call: &Call<V>,
     window: &Window,
     block: &Block,
     (group, inputs): (usize, &Range<usize>),
+    stage: &mut [V::Real],
     (tiles, strides): (&mut [V::Real], Strides),
 ) {
     let (problem, span) = (call.problem, block.span.len());
@@ -39,6 +40,7 @@ pub(super) fn pack<V: Vector>(
                         tap.read(
                             source,
                             sample * sample_len + channel * window.pixels(),
+                            stage,
                             &mut line,
                         );
                         line.first += span;
@@ -58,6 +60,7 @@ pub(super) fn add_to_images<V: Vector>(
     window: &Window,
     block: &Block,
     inputs: &Range<usize>,
+    stage: &mut [V::Real],
     (tiles, strides): (&mut [V::Real], Strides),
     images: &mut [V::Real],
 ) {
@@ -75,7 +78,7 @@ pub(super) fn add_to_images<V: Vector>(
                         Line::<V> { isa: call.isa, block, tiles, strides, end, first: 0 };
                     for sample in end * samples..(end + 1) * samples {
                         let start = sample * sample_len + channel * window.pixels();
-                        tap.add(&mut line, &mut images[start..][..window.pixels()]);
+                        tap.add(&mut line, stage, &mut images[start..][..window.pixels()]);
                         line.first += block.span.len();
                     }
                 }
@@ -133,48 +136,28 @@ impl<V: Vector> Line<'_, V> {
         self.for_each_piece(
             positions,
             #[inline(always)]
-            |piece, _| match piece {
-                [one] => *one = V::Real::of(0.0),
-                _ => piece.fill(V::Real::of(0.0)),
-            },
+            |piece, _| clear(piece),
         );
     }
 
-    /// Fills `positions` with every `stride`th element of `source` from `start` on.
+    /// Copies the start of `values` to `positions`.
     #[inline(always)]
-    fn read(&mut self, positions: Range<usize>, source: &Source, start: usize, stride: usize) {
-        let in_place: &[V::Real] = source.in_place().get(start..).unwrap_or_default();
-        let isa = self.isa;
-
-        if in_place.is_empty() || stride > 2 {
-            return self.for_each_piece(
-                positions,
-                #[inline(always)]
-                |piece, done| source.read_strided(start + done * stride, stride, piece),
-            );
-        }
-        if stride == 1 {
-            return self.for_each_piece(
-                positions,
-                #[inline(always)]
-                |piece, done| copy_run(&in_place[done..][..piece.len()], piece),
-            );
-        }
+    fn copy_from(&mut self, positions: Range<usize>, values: &[V::Real]) {
         self.for_each_piece(
             positions,
             #[inline(always)]
-            |piece, done| read_evens::<V>(isa, &in_place[2 * done..], piece),
+            |piece, done| copy_run(&values[done..][..piece.len()], piece),
         );
     }
+}
 
-    /// Adds `positions` to every `stride`th of `pixels`.
-    #[inline(always)]
-    fn add_to(&mut self, positions: Range<usize>, pixels: &mut [V::Real], stride: usize) {
-        self.for_each_piece(
-            positions,
-            #[inline(always)]
-            |piece, done| add_run(piece, stride, &mut pixels[done * stride..]),
-        );
+/// Most runs of padding have one element or none.
+#[inline(always)]
+fn clear<F: Real>(values: &mut [F]) {
+    match values {
+        [] => {}
+        [one] => *one = F::zero(),
+        _ => values.fill(F::zero()),
     }
 }
 
@@ -222,18 +205,22 @@ impl<'a> Tap<'a> {
         Some((start - self.span.start..end - self.span.start, y * input[1] + x))
     }
 
-    /// Whether neighbouring positions read neighbouring pixels even from row to row, as they do when
-    /// the convolution keeps the image's width. All rows are then one run, with gaps to clear.
+    /// The run of all rows, if neighbouring positions read neighbouring pixels even from row to row, as
+    /// they do when the convolution keeps the image's width. It has gaps to clear.
     #[inline(always)]
-    fn is_one_run(&self) -> bool {
+    fn single_run(&self) -> Option<(Range<usize>, usize)> {
         let Window { input, output, stride, .. } = *self.window;
-        stride == 1 && input[1] == output[1] && !self.rows.is_empty()
+        let is_one = stride == 1 && input[1] == output[1] && !self.rows.is_empty();
+        if is_one { self.run(self.rows.start, self.rows.end - 1) } else { None }
     }
 
     /// Zeroes the positions between the rows of one run, where the tap is in the padding.
     #[inline(always)]
     fn clear_gaps<V: Vector>(&self, line: &mut Line<V>) {
         let width = self.window.output[1];
+        if self.rows.len() < 2 {
+            return;
+        }
         for gap in self.columns.end..width + self.columns.start {
             for row in self.rows.start..self.rows.end - 1 {
                 if self.span.contains(&(row * width + gap)) {
@@ -245,40 +232,65 @@ impl<'a> Tap<'a> {
 
     /// Fills the span's positions from the image that starts at element `image`.
     #[inline(always)]
-    fn read<V: Vector>(&self, source: &Source, image: usize, line: &mut Line<V>) {
+    fn read<V: Vector>(
+        &self,
+        source: &Source,
+        image: usize,
+        stage: &mut [V::Real],
+        line: &mut Line<V>,
+    ) {
+        let len = self.span.len();
+        if let Some((run, pixel)) = self.single_run() {
+            line.clear(0..run.start);
+            line.clear(run.end..len);
+            let values = match source.in_place().get(image + pixel..) {
+                Some(values @ [_, ..]) => values,
+                _ => {
+                    source.read(image + pixel, &mut stage[..run.len()]);
+                    stage
+                }
+            };
+            line.copy_from(run, values);
+            return self.clear_gaps(line);
+        }
+        // In this order, what a row writes past its end is overwritten.
         let mut filled = 0;
-        for (first, last) in self.rows_of_runs() {
-            if let Some((run, pixel)) = self.run(first, last) {
-                line.clear(filled..run.start);
+        for row in self.rows.clone() {
+            if let Some((run, pixel)) = self.run(row, row) {
+                clear(&mut stage[filled..run.start]);
+                read_run::<V>(
+                    line.isa,
+                    source,
+                    (image + pixel, self.window.stride, run.len()),
+                    &mut stage[run.start..],
+                );
                 filled = run.end;
-                line.read(run, source, image + pixel, self.window.stride);
             }
         }
-        line.clear(filled..self.span.len());
-        if self.is_one_run() {
-            self.clear_gaps(line);
-        }
+        clear(&mut stage[filled..len]);
+        line.copy_from(0..len, stage);
     }
 
     /// The adjoint of [`read`](Self::read).
     #[inline(always)]
-    fn add<V: Vector>(&self, line: &mut Line<V>, image: &mut [V::Real]) {
-        if self.is_one_run() {
+    fn add<V: Vector>(&self, line: &mut Line<V>, stage: &mut [V::Real], image: &mut [V::Real]) {
+        if let Some((run, pixel)) = self.single_run() {
             self.clear_gaps(line);
+            return line.for_each_piece(
+                run,
+                #[inline(always)]
+                |piece, done| add_run(piece, 1, &mut image[pixel + done..]),
+            );
         }
-        for (first, last) in self.rows_of_runs() {
-            if let Some((run, pixel)) = self.run(first, last) {
-                line.add_to(run, &mut image[pixel..], self.window.stride);
+        line.for_each_piece(
+            0..self.span.len(),
+            #[inline(always)]
+            |piece, done| copy_run(piece, &mut stage[done..][..piece.len()]),
+        );
+        for row in self.rows.clone() {
+            if let Some((run, pixel)) = self.run(row, row) {
+                add_run(&stage[run], self.window.stride, &mut image[pixel..]);
             }
         }
-    }
-
-    /// The first and the last output row of each run.
-    #[inline(always)]
-    fn rows_of_runs(&self) -> impl Iterator<Item = (usize, usize)> {
-        let Range { start, end } = self.rows;
-        let (firsts, more) =
-            if self.is_one_run() { (start..start + 1, end - 1 - start) } else { (start..end, 0) };
-        firsts.map(move |first| (first, first + more))
     }
 }

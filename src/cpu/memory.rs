@@ -25,9 +25,9 @@ pub(super) fn reserve<T>(what: &str, len: usize) -> Result<Vec<T>> {
     Ok(values)
 }
 
-/// glibc gives freed memory back to the system once it exceeds twice the largest mapped block that
-/// the program has freed, up to 32 MiB. Until then, every training step faults all its gradients in
-/// again, which can take as long as computing them. Freeing one untouched block lifts that limit.
+/// glibc returns freed memory to the system once it exceeds twice the largest mapped block that the
+/// program has freed, up to 32 MiB. Until then, every training step faults all its gradients in again.
+/// Freeing one untouched block raises that limit. `docs/cpu.md` has what this is worth.
 fn keep_freed_memory() {
     static ONCE: Once = Once::new();
     if cfg!(all(target_os = "linux", target_env = "gnu")) {
@@ -61,8 +61,8 @@ pub(super) fn aligned_zeros<T: Pod>(what: &str, len: usize) -> Result<(Vec<T>, u
     Ok((values, start))
 }
 
-/// With 4 KiB pages, faulting in a large result can take longer than computing it. This is a hint
-/// about one block of ours, and changes nothing else in the process.
+/// With 4 KiB pages, faulting in a large result can take longer than computing it. This is only a
+/// hint, and covers only whole huge pages inside the block.
 #[cfg(target_os = "linux")]
 fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
     const HUGE_PAGE: usize = 2 << 20;

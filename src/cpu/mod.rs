@@ -79,7 +79,7 @@ impl Pass for BackwardPass<'_> {
     type Output = Gradients;
 
     fn run<V: Vector>(self, call: &Call<V>) -> Result<Gradients> {
-        // Neither can share a storage with an operand, or have a writer.
+        // Forward and autograd made these two, so no writer can wait on them.
         let [saved, grad] = [self.saved, self.grad].map(|tensor| tensor.storage_and_layout().0);
         let Storage::Cpu(saved) = &*saved else {
             refuse!("internal error: forward did not run on the CPU");

@@ -4,7 +4,7 @@
 //! a scalar to them. A *tile* has two halves: the lower and upper ends of the same columns for
 //! bounds, or twice as many columns for points. A *block* is a rectangle of samples by positions.
 //!
-//! The blocks depend on the shape alone, never on the threads, which is why results do not either.
+//! The blocks depend only on the shape, so results do not depend on the number of threads.
 
 use std::ops::Range;
 
@@ -12,11 +12,12 @@ use super::block::Block;
 use super::vector::Vector;
 use crate::problem::Problem;
 
-/// What one channel of a block holds: long enough to pay for backward's sum across lanes, and short
-/// enough for a few channels to stay in the first-level cache.
+/// The bytes of one channel of a block. More amortises backward's horizontal sums, but a few channels
+/// must fit L1.
 const BLOCK_BYTES: usize = 2048;
 
-/// With this few weights in a group, as in a depthwise layer, a block's fixed costs call for more.
+/// With this few weights in a group, as in a depthwise layer, a block does little arithmetic, so it is
+/// longer to amortise its fixed costs.
 const LIGHT_WEIGHTS: usize = 32;
 const LIGHT_BLOCK_BYTES: usize = 8192;
 

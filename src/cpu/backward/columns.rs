@@ -71,7 +71,7 @@ pub(super) fn run<V: Vector>(pass: &Pass<V>) -> Result<()> {
         (slabs(call), slab_sample_blocks(call) * tiling.blocks_across_positions());
     let (taps, pixels) = problem.window.map_or((1, 0), |window| (window.taps(), window.pixels()));
     let for_threads = problem.inputs.div_ceil(call.wanted_tasks().div_ceil(problem.groups * slabs));
-    // A narrow task writes less than a cache line at a time, so it is only for a thread with no other.
+    // Narrow tasks write short runs and contend for locks, so go under a chunk only to occupy a thread.
     let for_threads = for_threads
         .max(CHUNK.min(problem.inputs.div_ceil(call.threads.div_ceil(problem.groups * slabs))));
     let most_inputs = for_threads.min(CHUNK.max(TASK_WEIGHTS / problem.outputs));
@@ -262,7 +262,7 @@ impl<V: Vector> Step<'_, '_, V> {
             let per_sample = task.inputs.len() / window.taps() * window.pixels();
             let images = &mut buffers.images[..problem.ends * block.samples.len() * per_sample];
             let inputs = inputs.start - task.inputs.start..inputs.end - task.inputs.start;
-            im2col::add_to_images(call, window, block, &inputs, tiles, images);
+            im2col::add_to_images(call, window, block, &inputs, buffers.stage, tiles, images);
             if block.span.end == problem.positions
                 && inputs.end == task.inputs.len()
                 && per_sample > 0

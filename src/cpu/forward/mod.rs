@@ -9,11 +9,12 @@ mod running;
 use std::ops::Range;
 
 use candle_core::{CpuStorage, Device, Result, Tensor};
+use num_traits::Float;
 
 use super::block::Block;
 use super::call::Call;
 use super::memory::{Scratch, aligned_zeros};
-use super::simd::vectorised;
+
 use super::sink::{Sink, allocate};
 use super::tiling::{balanced, nth_piece};
 use super::vector::Vector;
@@ -107,17 +108,13 @@ fn run_task<V: Vector>(
     let Workspace { sums, is_two_pass, kernel, finish } = workspace;
     let ([values], count) = (sums.buffers(), task.rows.len() * task.block.tiles);
     let mut sums = Sums::<V>::new(call.isa, values, &mut is_two_pass[..count], task.block.tiles);
-    let kernel_for = if call.runs_along_rows() { rows::sweep } else { columns::sweep };
+    let sweep = if call.runs_along_rows() { rows::sweep } else { columns::sweep };
 
-    kernel_for(call, task, Sweep::SinglePass, &mut sums, kernel);
+    sweep(call, task, Sweep::SinglePass, &mut sums, kernel);
     if sums.start_peaks() {
-        kernel_for(call, task, Sweep::Peaks, &mut sums, kernel);
-        vectorised(
-            call.isa,
-            #[inline(always)]
-            || sums.finish_peaks(V::splat(call.isa, num_traits::Float::signum(call.scale))),
-        );
-        kernel_for(call, task, Sweep::SumsFromPeaks, &mut sums, kernel);
+        sweep(call, task, Sweep::Peaks, &mut sums, kernel);
+        sums.finish_peaks(call.scale.signum());
+        sweep(call, task, Sweep::SumsFromPeaks, &mut sums, kernel);
     }
     finish::write(call, task, &sums, saved, sink, finish);
 }

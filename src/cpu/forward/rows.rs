@@ -41,7 +41,7 @@ pub(super) fn sweep<V: Vector>(
     scratch: &mut Scratch<V::Real, 5>,
 ) {
     let (isa, problem) = (call.isa, call.problem);
-    let [x, x_facts, weights, biases, lanes] = scratch.buffers();
+    let [x, x_summary, weights, biases, lanes] = scratch.buffers();
     vectorised(
         isa,
         #[inline(always)]
@@ -53,7 +53,7 @@ pub(super) fn sweep<V: Vector>(
                 for (sample, x) in x.chunks_exact_mut(problem.ends * padded).enumerate() {
                     let start = sample * problem.channels_in() + task.group * problem.inputs;
                     read_sample(call, start + inputs.start, inputs.len(), x);
-                    x_facts[sample] = match sweep {
+                    x_summary[sample] = match sweep {
                         Sweep::SinglePass => extent::largest_magnitude::<V>(isa, x),
                         _ => Specials::<V>::of(isa, x).nans.sum(),
                     };
@@ -68,14 +68,14 @@ pub(super) fn sweep<V: Vector>(
                     if sweep == Sweep::SinglePass {
                         let extent = extent::read(call, channel, &inputs, weights, biases);
                         let chunk = Chunk { call, x, weights, biases, next_row };
-                        if !chunk.single_pass(extent, x_facts, lanes, sums.tile_mut(row, 0)) {
+                        if !chunk.single_pass(extent, x_summary, lanes, sums.tile_mut(row, 0)) {
                             sums.mark_two_pass(row, 0);
                         }
                     } else {
                         two_pass::read_row(call, (start, inputs.len()), weights, biases);
                         let chunk = Chunk { call, x, weights, biases, next_row };
                         match sweep {
-                            Sweep::Peaks => chunk.peaks(x_facts, lanes, sums.tile_mut(row, 0)),
+                            Sweep::Peaks => chunk.peaks(x_summary, lanes, sums.tile_mut(row, 0)),
                             _ => chunk.sums_from_peaks(lanes, sums.tile_mut(row, 0)),
                         }
                     }
@@ -139,7 +139,7 @@ impl<V: Vector> Chunk<'_, V> {
         let (len, x) = (weights.len(), V::tiles(self.x));
         let (direct, biases) = (&x[output.number * len..][..len], &V::tiles(self.biases)[..len]);
         let flipped = &x[(output.number ^ (self.call.problem.ends - 1)) * len..][..len];
-        // Each weight is used only a few times, so memory must not idle meanwhile.
+        // This kernel is bound by memory, so the first two outputs prefetch the next row.
         let ahead = [arguments.weight, arguments.bias].get(output.number).copied();
         let ahead = ahead.map_or(&[][..], |source| source.bytes(self.next_row, len * V::TILE));
         let mut ahead = ahead.chunks(V::TILE * self.call.problem.dtype.size_in_bytes());

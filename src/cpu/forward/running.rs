@@ -108,13 +108,19 @@ impl<'a, V: Vector> Sums<'a, V> {
     }
 
     /// Leaves each peak as a term, or as NaN if its output read one. `sign` is that of `t`.
-    #[inline(always)]
-    pub fn finish_peaks(&mut self, sign: V) {
-        let tiles = self.values.chunks_exact_mut(len::<V>()).zip(&*self.is_two_pass);
-        for (running, _) in tiles.filter(|(_, marked)| **marked) {
-            let (peaks, nans) = (shifts::<V>(self.isa, running), totals::<V>(self.isa, running));
-            reset::<V>(self.isa, running, tile!(|j| peaks[j] * sign + nans[j]));
-        }
+    pub fn finish_peaks(&mut self, sign: V::Real) {
+        let isa = self.isa;
+        vectorised(
+            isa,
+            #[inline(always)]
+            || {
+                let tiles = self.values.chunks_exact_mut(len::<V>()).zip(&*self.is_two_pass);
+                for (running, _) in tiles.filter(|(_, marked)| **marked) {
+                    let (peaks, nans) = (shifts::<V>(isa, running), totals::<V>(isa, running));
+                    reset::<V>(isa, running, tile!(|j| peaks[j] * V::splat(isa, sign) + nans[j]));
+                }
+            },
+        );
     }
 }
 

@@ -33,7 +33,7 @@ pub(super) fn sweep<V: Vector>(
     sums: &mut Sums<V>,
     scratch: &mut Scratch<V::Real, 5>,
 ) {
-    let [stage, panel, x_facts, weights, biases] = scratch.buffers();
+    let [stage, panel, x_summary, weights, biases] = scratch.buffers();
     for inputs in pieces(CHUNK, call.problem.inputs) {
         if sweep == Sweep::SinglePass && !sums.has_single_pass() {
             return;
@@ -41,7 +41,7 @@ pub(super) fn sweep<V: Vector>(
         let strides = Strides { tile: inputs.len() * V::TILE, channel: V::TILE };
         call.pack_x(&task.block, (task.group, &inputs), stage, (panel, strides));
         let x = &panel[..task.block.tiles * strides.tile];
-        let chunk = Chunk { call, task, inputs, x, x_facts, weights, biases };
+        let chunk = Chunk { call, task, inputs, x, x_summary, weights, biases };
         match sweep {
             Sweep::SinglePass if call.is_scaled() => single_pass::add::<V, true>(chunk, sums),
             Sweep::SinglePass => single_pass::add::<V, false>(chunk, sums),
@@ -57,8 +57,8 @@ struct Chunk<'a, V: Vector> {
     inputs: Range<usize>,
     /// `[tile][input]`.
     x: &'a [V::Real],
-    /// Room for a tile of facts about each tile of `x`.
-    x_facts: &'a mut [V::Real],
+    /// For each tile of `x`, its largest magnitude, or in two passes a tile of its NaNs.
+    x_summary: &'a mut [V::Real],
     /// A whole number of vectors for each row of a band.
     weights: &'a mut [V::Real],
     biases: &'a mut [V::Real],

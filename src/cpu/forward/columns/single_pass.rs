@@ -18,7 +18,7 @@ const GUESS_ABOVE: f64 = 64.0;
 
 /// Adds a chunk to each tile that is not marked for two passes, or marks it.
 pub(super) fn add<V: Vector, const SCALED: bool>(chunk: Chunk<V>, sums: &mut Sums<V>) {
-    let Chunk { call, task, inputs, x, x_facts: largest_x, weights, biases } = chunk;
+    let Chunk { call, task, inputs, x, x_summary: largest_x, weights, biases } = chunk;
     let (isa, len, tiles) = (call.isa, inputs.len(), task.block.tiles);
     let padded = len.next_multiple_of(V::LANES);
     let mut flips = [[0; CHUNK]; BAND];

@@ -14,7 +14,7 @@ use crate::cpu::vector::{Tile, Vector, tile};
 
 /// Takes a chunk into the peaks or the sums of the marked tiles.
 pub(super) fn add<V: Vector>(chunk: Chunk<V>, sweep: Sweep, sums: &mut Sums<V>) {
-    let Chunk { call, task, inputs, x, x_facts: x_nans, weights, biases } = chunk;
+    let Chunk { call, task, inputs, x, x_summary: x_nans, weights, biases } = chunk;
     let (isa, len, outward) = (call.isa, inputs.len(), call.problem.options.outward);
     let padded = len.next_multiple_of(V::LANES);
     let mut flips = [[0; CHUNK]; BAND];
