@@ -1,26 +1,23 @@
 //! Allocation that fails with an error, where `vec!` would abort, and cache lines.
 
-use std::alloc::{Layout, alloc_zeroed};
 use std::hint::black_box;
 use std::sync::Once;
 
-use bytemuck::Pod;
 use candle_core::Result;
+use num_traits::Zero;
 
 use crate::error::refuse;
 
 const CACHE_LINE: usize = 64;
-
-fn out_of_memory<T, R>(what: &str, len: usize) -> Result<R> {
-    let bytes = len.saturating_mul(size_of::<T>());
-    refuse!("out of memory: cannot allocate {bytes} bytes for {what}; split the batch")
-}
+/// From this many bytes up, a block may come straight from the system.
+const LAZILY_ZEROED: usize = 1 << 20;
 
 /// An empty vector with room for `len` elements.
 pub(super) fn reserve<T>(what: &str, len: usize) -> Result<Vec<T>> {
     let mut values = Vec::new();
     if values.try_reserve_exact(len).is_err() {
-        return out_of_memory::<T, _>(what, len);
+        let bytes = len.saturating_mul(size_of::<T>());
+        refuse!("out of memory: cannot allocate {bytes} bytes for {what}; split the batch");
     }
     Ok(values)
 }
@@ -35,49 +32,26 @@ fn keep_freed_memory() {
     }
 }
 
-/// Large blocks come from the system already zeroed, and are first touched by the tasks that fill them.
-pub(super) fn zeros<T: Pod>(what: &str, len: usize) -> Result<Vec<T>> {
+pub(super) fn zeros<T: Zero + Clone>(what: &str, len: usize) -> Result<Vec<T>> {
     keep_freed_memory();
-    let layout = match Layout::array::<T>(len) {
-        Ok(layout) if layout.size() == 0 => return Ok(vec![T::zeroed(); len]),
-        Ok(layout) => layout,
-        Err(_) => return out_of_memory::<T, _>(what, len),
-    };
-    // SAFETY: the layout is not empty.
-    let start = unsafe { alloc_zeroed(layout) };
-    if start.is_null() {
-        return out_of_memory::<T, _>(what, len);
+    let mut values = reserve(what, len)?;
+    if len * size_of::<T>() < LAZILY_ZEROED {
+        values.resize(len, T::zero());
+        return Ok(values);
     }
-    ask_for_huge_pages(start, layout.size());
-    // SAFETY: the global allocator gave this memory for `len` of `T`, and zero bits are a `Pod`.
-    Ok(unsafe { Vec::from_raw_parts(start.cast(), len, len) })
+    // Only `vec!` takes pages that the system has zeroed, which the tasks that fill them then fault in,
+    // in parallel. It aborts if there is no room, so the reservation checks that first.
+    drop(black_box(values));
+    Ok(vec![T::zero(); len])
 }
 
 /// Room for `len` zeros, and where in it they start on a cache line.
-pub(super) fn aligned_zeros<T: Pod>(what: &str, len: usize) -> Result<(Vec<T>, usize)> {
+pub(super) fn aligned_zeros<T: Zero + Clone>(what: &str, len: usize) -> Result<(Vec<T>, usize)> {
     let spare = if len == 0 { 0 } else { CACHE_LINE / size_of::<T>() };
     let values: Vec<T> = zeros(what, len.saturating_add(spare))?;
     let start = values.as_ptr().align_offset(CACHE_LINE).min(spare);
     Ok((values, start))
 }
-
-/// With 4 KiB pages, faulting in a large result can take longer than computing it. This is only a
-/// hint, and covers only whole huge pages inside the block.
-#[cfg(target_os = "linux")]
-fn ask_for_huge_pages(start: *mut u8, bytes: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let skipped = start.align_offset(HUGE_PAGE);
-    let whole_pages = bytes.saturating_sub(skipped) / HUGE_PAGE;
-    if whole_pages > 0 {
-        // SAFETY: the range lies within the block, and this advice leaves its contents as they are.
-        unsafe {
-            libc::madvise(start.add(skipped).cast(), whole_pages * HUGE_PAGE, libc::MADV_HUGEPAGE)
-        };
-    }
-}
-
-#[cfg(not(target_os = "linux"))]
-fn ask_for_huge_pages(_: *mut u8, _: usize) {}
 
 #[inline(always)]
 pub(super) fn prefetch(bytes: &[u8]) {
@@ -107,7 +81,7 @@ pub(super) struct Scratch<T, const N: usize> {
     lens: [usize; N],
 }
 
-impl<T: Pod, const N: usize> Scratch<T, N> {
+impl<T: Zero + Clone, const N: usize> Scratch<T, N> {
     pub fn new(lens: [usize; N]) -> Result<Self> {
         let total = lens.iter().fold(0usize, |total, len| total.saturating_add(len + CACHE_LINE));
         Ok(Self { memory: zeros("working memory", total)?, lens })

@@ -3,6 +3,7 @@
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use candle_core::{CpuStorage, DType, Result};
+use half::vec::HalfBitsVecExt;
 use half::{bf16, f16};
 
 use super::memory::{prefetch_at, zeros};
@@ -28,8 +29,8 @@ pub(super) struct Sink<'a> {
 /// Zeros of a float dtype, or an error that names `what` if there is no room.
 pub(crate) fn allocate(what: &str, dtype: DType, len: usize) -> Result<CpuStorage> {
     Ok(match dtype {
-        DType::F16 => CpuStorage::F16(zeros(what, len)?),
-        DType::BF16 => CpuStorage::BF16(zeros(what, len)?),
+        DType::F16 => CpuStorage::F16(zeros::<u16>(what, len)?.reinterpret_into()),
+        DType::BF16 => CpuStorage::BF16(zeros::<u16>(what, len)?.reinterpret_into()),
         DType::F32 => CpuStorage::F32(zeros(what, len)?),
         _ => CpuStorage::F64(zeros(what, len)?),
     })
