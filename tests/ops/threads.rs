@@ -52,6 +52,10 @@ fn another_thread_may_set_a_variable_that_is_several_arguments() -> Result<()> {
             move || -> Result<()> {
                 while !is_done.load(Ordering::Relaxed) {
                     shared.set(&new)?;
+                    // Or a GPU's queue fills with copies, and the other thread starves.
+                    if shared.device().is_cuda() {
+                        thread::sleep(Duration::from_millis(1));
+                    }
                 }
                 Ok(())
             }
