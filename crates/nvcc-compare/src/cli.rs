@@ -32,8 +32,9 @@ Exit status: 0 on success, 1 when a limit is broken, 2 on an error.";
 #[derive(Debug, Parser)]
 #[command(version, after_help = AFTER_HELP)]
 pub struct Cli {
-    /// CUDA sources; cubins, objects, fat binaries, libraries or executables; Nsight Compute reports
-    /// (text or CSV); reports saved by --json [default: the kernels of candle-logsumexp-bound]
+    /// CUDA sources; cubins, objects, fat binaries, libraries or executables; Nsight Compute
+    /// reports (text or CSV); reports saved by --json [default: the kernels of
+    /// candle-logsumexp-bound]
     pub files: Vec<PathBuf>,
 
     /// Only kernels whose demangled name matches; may be repeated
@@ -70,7 +71,8 @@ pub struct Cli {
     #[arg(short, long, value_name = "LIST", help_heading = "Compiling")]
     pub toolchains: Option<String>,
 
-    /// Architectures, as in sm_80,sm_90 [default: the flags', else with --run the GPU's, else sm_86]
+    /// Architectures, as in sm_80,sm_90 [default: the flags', else with --run the GPU's, else
+    /// sm_86]
     #[arg(long, value_name = "LIST", value_delimiter = ',', help_heading = "Compiling")]
     pub arch: Vec<Arch>,
 
@@ -103,7 +105,8 @@ pub struct Cli {
     #[arg(long, value_name = "UNIT=[N*]OPCODE", help_heading = "Modelling")]
     pub work: Option<Work>,
 
-    /// Threads a block [default: as launched, else the kernel's hint or __launch_bounds__, else 256]
+    /// Threads a block [default: as launched, else the kernel's hint or __launch_bounds__, else
+    /// 256]
     #[arg(long, value_name = "N", value_parser = value_parser!(u32).range(1..=1024), help_heading = "Modelling")]
     pub threads: Option<u32>,
 
@@ -131,7 +134,8 @@ pub struct Cli {
     #[arg(long, value_name = "PERCENT", value_parser = percent, allow_negative_numbers = true, help_heading = "Limits")]
     pub min_occupancy: Option<f64>,
 
-    /// Also print every loop, the hot loop's instruction mix and pipes, and every changed profiler metric
+    /// Also print every loop, the hot loop's instruction mix and pipes, and every changed profiler
+    /// metric
     #[arg(short, long, help_heading = "Output")]
     pub verbose: bool,
 

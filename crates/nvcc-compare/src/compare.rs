@@ -104,7 +104,8 @@ fn given(inputs: Inputs, cli: &Cli, scratch: &Path) -> Result<Report> {
     for input in ready {
         let first_column = versions.iter().map(|version| version.builds.len()).sum::<usize>();
         let path = input.path.display().to_string();
-        let (version, earlier) = read_ready(input, cli).with_context(|| path.clone())?;
+        let (version, earlier) =
+            read_ready(input, cli, &mut report.notes).with_context(|| path.clone())?;
         saved.extend(earlier.map(|earlier| (earlier, first_column, path)));
         versions.push(version);
     }
@@ -179,7 +180,11 @@ fn check_not_empty(report: &Report, cli: &Cli, launched: &[String]) -> Result<()
 }
 
 /// The builds in a binary or a saved report, and the rest of that report.
-fn read_ready(input: Input, cli: &Cli) -> Result<(Version, Option<Report>)> {
+fn read_ready(
+    input: Input,
+    cli: &Cli,
+    notes: &mut Vec<String>,
+) -> Result<(Version, Option<Report>)> {
     let selection = &cli.selection();
     let Input { path, label, kind } = input;
     let archs: Vec<_> = cli.arch.iter().map(|arch| arch.number()).collect();
@@ -196,11 +201,21 @@ fn read_ready(input: Input, cli: &Cli) -> Result<(Version, Option<Report>)> {
                 // Only a folder's own programs are run, never a path that a report names.
                 let name = build.program.take().filter(|_| path.ends_with(FOLDER_REPORT));
                 build.program = name.and_then(|name| Some(path.with_file_name(name.file_name()?)));
+                build.is_saved = build.program.is_none();
             }
             return Ok((Version { label, builds }, Some(saved)));
         }
         Kind::PipedCubin(bytes) => Disassembler::new(selection)?.read_cubin(&bytes, &label)?,
-        _ => Disassembler::new(selection)?.read_file(&path, &label, &archs)?,
+        _ => match Disassembler::new(selection)
+            .and_then(|tool| tool.read_file(&path, &label, &archs))
+        {
+            // A program can still be timed, if its kernels are in a library or are only PTX.
+            Err(error) if cli.run => {
+                notes.push(format!("The machine code of {label} is not analysed: {error:#}"));
+                Build::default()
+            }
+            read => read?,
+        },
     };
     build.compiler = "ready code".into();
     build.program = cli.run.then_some(path);

@@ -50,7 +50,8 @@ const TOKENS: [&str; 24] = [
 const PROGRAM: &str = "
     S2R R9, SR_TID.X\nMOV R10, RZ
     .L_x_0:
-    LEA R11, R9, UR4, 0x2\nLDS.128 R4, [R11.X4+0x10]\nIADD3 R10, R10, 0x4, RZ\nISETP.NE.AND P2, PT, R10, 0x10, PT
+    LEA R11, R9, UR4, 0x2\nLDS.128 R4, [R11.X4+0x10]
+    IADD3 R10, R10, 0x4, RZ\nISETP.NE.AND P2, PT, R10, 0x10, PT
     LDL.64 R2, [R1+0x8] ; write=1\nBAR.SYNC 0x0\n@P1 BRA `(.L_x_2)
     .L_x_1:
     FSETP.GEU.AND P6, PT, R2, -126, PT ; stall=13 wait=1\n@!P6 FMUL R2, R2, 0.5 ; stall=4

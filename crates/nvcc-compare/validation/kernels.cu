@@ -1,5 +1,6 @@
 // Varied compute-bound kernels, on which the model is checked against a GPU. They carry no hint, so
-// the tool must find each loop and its unrolling by itself. `docs/nvcc-compare-model.md` has the command.
+// the tool must find each loop and its unrolling by itself. `docs/nvcc-compare-model.md` has the
+// command.
 
 #include <cuda_fp16.h>
 
@@ -42,7 +43,8 @@ KERNEL(gravity) {
 // A matrix product's inner loop, with a 4 × 4 tile of sums in each thread.
 KERNEL(matrix_tile) {
     __shared__ __align__(16) float left[64][64], right[64][64];
-    for (int i = threadIdx.x; i < 64 * 64; i += THREADS) left[0][i] = in[i], right[0][i] = in[i + 1];
+    for (int i = threadIdx.x; i < 64 * 64; i += THREADS)
+        left[0][i] = in[i], right[0][i] = in[i + 1];
     __syncthreads();
     float sums[4][4] = {};
     int row = threadIdx.x / 16 * 4, column = threadIdx.x % 16 * 4;
@@ -61,7 +63,8 @@ KERNEL(matrix_tile) {
 // A filter over shared memory, with a load for each multiply-add.
 KERNEL(filter) {
     __shared__ float signal[ITEMS + THREADS], taps[ITEMS];
-    for (int i = threadIdx.x; i < ITEMS + THREADS; i += THREADS) signal[i] = in[i], taps[i % ITEMS] = in[i % ITEMS];
+    for (int i = threadIdx.x; i < ITEMS + THREADS; i += THREADS)
+        signal[i] = in[i], taps[i % ITEMS] = in[i % ITEMS];
     __syncthreads();
     float sum = 0;
 #pragma unroll UNROLLED
@@ -163,7 +166,8 @@ KERNEL(half_cubic) {
 // Hamming distances to a table of codes, keeping the two nearest.
 KERNEL(nearest_codes) {
     __shared__ uint2 codes[ITEMS];
-    for (int i = threadIdx.x; i < ITEMS; i += THREADS) codes[i] = reinterpret_cast<const uint2 *>(in)[i];
+    for (int i = threadIdx.x; i < ITEMS; i += THREADS)
+        codes[i] = reinterpret_cast<const uint2 *>(in)[i];
     __syncthreads();
     unsigned own = thread_index() * 2654435761u;
     int best = 64, second = 64;
@@ -229,9 +233,9 @@ int main() {
     cudaMalloc(&in, values.size() * sizeof(float));
     cudaMalloc(&out, BLOCKS * THREADS * sizeof(float));
     cudaMemcpy(in, values.data(), values.size() * sizeof(float), cudaMemcpyHostToDevice);
-    for (auto kernel : {gravity, matrix_tile, filter, density, softplus, hash, orbit, diffusion,
-                        option_price, fourier, half_cubic, nearest_codes, darts, stencil, partition,
-                        recurrent}) {
+    for (auto kernel :
+         {gravity, matrix_tile, filter, density, softplus, hash, orbit, diffusion, option_price,
+          fourier, half_cubic, nearest_codes, darts, stencil, partition, recurrent}) {
         for (int run = 0; run < 3; run++) kernel<<<BLOCKS, THREADS>>>(in, out, ITEMS);
         float first;
         cudaMemcpy(&first, out, sizeof first, cudaMemcpyDeviceToHost);

@@ -2,8 +2,8 @@
 //
 //     nvcc -arch=native -std=c++17 microbenchmarks.cu -o microbenchmarks && ./microbenchmarks
 //
-// A rate is one scheduler's cycles for one warp's step, with 8 warps on each scheduler. A latency is
-// the cycles of one step when a lone warp waits for each result. Read the SASS before trusting a
+// A rate is one scheduler's cycles for one warp's step, with 8 warps on each scheduler. A latency
+// is the cycles of one step when a lone warp waits for each result. Read the SASS before trusting a
 // new line: the compiler may choose other instructions than the PTX suggests.
 
 #include <algorithm>
@@ -13,7 +13,9 @@
 constexpr int PASSES = 512, STEPS = 128, CHAINS = 8, THREADS = 1024, WARPS_PER_SCHEDULER = 8;
 
 // Lane i touches element (i >> shift & mask) * stride.
-struct Pattern { int shift, mask, stride; };
+struct Pattern {
+    int shift, mask, stride;
+};
 
 // Every step's registers. Loading and storing whole vectors fixes each one's register bank.
 struct State {
@@ -64,7 +66,9 @@ __global__ void __launch_bounds__(THREADS) measure(float4 *data, long long *cloc
     asm volatile(from ".v2.f32 {%0, %1}, [%2];" : "=f"(v.x), "=f"(v.y) : at : "memory")
 #define LOAD128(from, v, at)                                                                       \
     asm volatile(from ".v4.f32 {%0, %1, %2, %3}, [%4];"                                            \
-                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w) : at : "memory")
+                 : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)                                      \
+                 : at                                                                              \
+                 : "memory")
 #define SHARED "r"(s.shared + i % 16 * 512)
 #define GLOBAL "l"(s.global + i * 512)
 
@@ -76,7 +80,8 @@ STEP(ffma, SCALE(a.y))
 STEP(fmnmx, FLOAT("max.f32 %0, %0, %1", a.x, s.a[(i + 3) % CHAINS].x, b.y))
 STEP(imad, INT("mad.lo.u32 %0, %0, %1, 7", a.x, b.y, b.y))
 STEP(imad_hi, INT("mul.hi.u32 %0, %0, %1", a.x, b.y, b.y))
-STEP(imad_wide, asm volatile("mul.wide.u32 %0, %1, %2;" : "=l"((long long &)a) : "r"(bits(a.x)), "r"(bits(a.y))))
+STEP(imad_wide, asm volatile("mul.wide.u32 %0, %1, %2;" : "=l"((long long &)a) : "r"(bits(a.x)),
+                             "r"(bits(a.y))))
 STEP(shf, INT("shf.l.wrap.b32 %0, %0, %1, 7", a.x, b.y, b.y))
 STEP(prmt, INT("prmt.b32 %0, %0, %1, 0x5172", a.x, b.y, b.y))
 STEP(vimnmx, INT("max.s32 %0, %0, %1", a.x, s.a[(i + 3) % CHAINS].x, b.y))
@@ -89,15 +94,16 @@ STEP(popc, INT("popc.b32 %0, %0", a.x, b.y, b.y))
 STEP(mufu, EX2(a.x))
 STEP(dadd, asm volatile("add.f64 %0, %0, %1;" : "+d"(wide(a)) : "d"(wide(b))))
 STEP(dfma, asm volatile("fma.rn.f64 %0, %1, %2, %0;" : "+d"(wide(a)) : "d"(wide(b)), "d"(wide(c))))
-STEP(hmma_16816,
-     asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, {%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};"
-                  : "+f"(a.x), "+f"(a.y), "+f"(a.z), "+f"(a.w)
-                  : "r"(bits(b.x)), "r"(bits(b.y)), "r"(bits(b.z)), "r"(bits(b.w)), "r"(bits(c.x)), "r"(bits(c.y))))
+STEP(hmma_16816, asm volatile("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32 {%0,%1,%2,%3}, "
+                              "{%4,%5,%6,%7}, {%8,%9}, {%0,%1,%2,%3};" : "+f"(a.x),
+                              "+f"(a.y), "+f"(a.z), "+f"(a.w) : "r"(bits(b.x)), "r"(bits(b.y)),
+                              "r"(bits(b.z)), "r"(bits(b.w)), "r"(bits(c.x)), "r"(bits(c.y))))
 
 // Register banks: how many of the operands are in the even bank, and how many in the odd.
 STEP(ffma_2_1, FFMA(a.x, (i & 2 ? b.y : b.w), (i & 2 ? c.x : c.z)))
 STEP(ffma_2_1_then_1_2, FFMA(a.x, b.y, c.x); FFMA(a.y, b.z, c.w))
-STEP(ffma_outer_product, FFMA(a.x, b.x, c.x); FFMA(a.y, b.x, c.y); FFMA(a.z, b.x, c.z); FFMA(a.w, b.x, c.w))
+STEP(ffma_outer_product, FFMA(a.x, b.x, c.x); FFMA(a.y, b.x, c.y); FFMA(a.z, b.x, c.z);
+     FFMA(a.w, b.x, c.w))
 
 // Which instructions share a pipe.
 STEP(ffma_fmnmx, SCALE(a.y); fmnmx::run(s, a, b, c, i))
@@ -106,53 +112,47 @@ STEP(ffma_hfma2, SCALE(a.w); hfma2::run(s, a, b, c, i))
 STEP(ffma_dadd, SCALE(a.w); dadd::run(s, a, b, c, i))
 STEP(ffma_x3_fmnmx, SCALE(a.y); SCALE(a.z); SCALE(a.w); fmnmx::run(s, a, b, c, i))
 STEP(ffma_x3_imad, SCALE(a.y); SCALE(a.z); SCALE(a.w); imad::run(s, a, b, c, i))
-STEP(mufu_ffma_x6, EX2(a.x); for (int k = 0; k < 3; k++) { SCALE(a.y); SCALE(a.w); })
-STEP(mufu_ffma_x8, EX2(a.x); for (int k = 0; k < 4; k++) { SCALE(a.y); SCALE(a.w); })
 
-// Sixteen multiply-adds that use both register banks alike, beside one other instruction.
-#define SIXTEEN for (int k = 0; k < 4; k++) { FLOAT("fma.rn.f32 %0, %0, %0, 0f3c000000", s.c[k % 2].x, 0.f, 0.f); FLOAT("fma.rn.f32 %0, %0, %0, 0f3c000000", s.c[k % 2].y, 0.f, 0.f); FLOAT("fma.rn.f32 %0, %0, %0, 0f3c000000", s.c[k % 2].z, 0.f, 0.f); FLOAT("fma.rn.f32 %0, %0, %0, 0f3c000000", s.c[k % 2].w, 0.f, 0.f); }
-#define BESIDE_SIXTEEN(name, ...) STEP(x16_##name, if (i < STEPS / 8) { __VA_ARGS__; SIXTEEN })
+// Sixteen multiply-adds that use both register banks alike.
+#define SIXTEEN                                                                                    \
+    for (int k = 0; k < 4; k++) {                                                                  \
+        FLOAT("fma.rn.f32 %0, %0, %0, 0f3c000000", s.c[k % 2].x, 0.f, 0.f);                        \
+        FLOAT("fma.rn.f32 %0, %0, %0, 0f3c000000", s.c[k % 2].y, 0.f, 0.f);                        \
+        FLOAT("fma.rn.f32 %0, %0, %0, 0f3c000000", s.c[k % 2].z, 0.f, 0.f);                        \
+        FLOAT("fma.rn.f32 %0, %0, %0, 0f3c000000", s.c[k % 2].w, 0.f, 0.f);                        \
+    }
 
 // The load/store unit.
 STEP(lds_32, LOAD32("ld.volatile.shared", a.x, SHARED))
 STEP(lds_64, LOAD64("ld.volatile.shared", a, SHARED))
 STEP(lds_128, LOAD128("ld.volatile.shared", a, SHARED))
 STEP(ldg_32, float v; LOAD32("ld.relaxed.cta.global", v, GLOBAL); a.x += v)
-STEP(ldg_128, float4 v; LOAD128("ld.relaxed.cta.global", v, GLOBAL); a.x += v.x * v.y, a.y += v.z * v.w)
+STEP(ldg_128, float4 v; LOAD128("ld.relaxed.cta.global", v, GLOBAL);
+     a.x += v.x * v.y, a.y += v.z * v.w)
 STEP(sts_32, asm volatile("st.volatile.shared.f32 [%0], %1;" ::SHARED, "f"(a.x)))
 STEP(sts_64, asm volatile("st.volatile.shared.v2.f32 [%0], {%1, %2};" ::SHARED, "f"(a.x), "f"(a.y)))
-STEP(sts_128, asm volatile("st.volatile.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::SHARED, "f"(a.x), "f"(a.y), "f"(a.z), "f"(a.w)))
+STEP(sts_128, asm volatile("st.volatile.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::SHARED, "f"(a.x),
+                           "f"(a.y), "f"(a.z), "f"(a.w)))
 STEP(shfl, INT("shfl.sync.bfly.b32 %0, %0, 1, 31, -1", a.x, b.y, b.y))
 STEP(barrier, __syncthreads())
 STEP(mufu_lds_32, EX2(a.y); lds_32::run(s, a, b, c, i))
 STEP(mufu_x2_lds_128, EX2(c.x); EX2(c.y); lds_128::run(s, a, b, c, i))
 STEP(lds_32_ffma_x4, lds_32::run(s, a, b, c, i); SCALE(c.y); SCALE(c.w); SCALE(a.y); SCALE(a.w))
-STEP(lds_128_ffma_x16, lds_128::run(s, a, b, c, i); for (int k = 0; k < 8; k++) { SCALE(s.c[k % 2].y); SCALE(s.c[k % 2].w); })
 
-BESIDE_SIXTEEN(nothing, )
-BESIDE_SIXTEEN(mufu, mufu::run(s, a, b, c, i))
-BESIDE_SIXTEEN(mufu_x2, EX2(a.x); EX2(a.y))
-BESIDE_SIXTEEN(fmnmx, fmnmx::run(s, a, b, c, i))
-BESIDE_SIXTEEN(imad, imad::run(s, a, b, c, i))
-BESIDE_SIXTEEN(lds_32, lds_32::run(s, a, b, c, i))
-BESIDE_SIXTEEN(lds_64, lds_64::run(s, a, b, c, i))
-BESIDE_SIXTEEN(lds_128, lds_128::run(s, a, b, c, i))
-BESIDE_SIXTEEN(sts_32, sts_32::run(s, a, b, c, i))
-BESIDE_SIXTEEN(sts_128, sts_128::run(s, a, b, c, i))
-BESIDE_SIXTEEN(shfl, shfl::run(s, a, b, c, i))
-BESIDE_SIXTEEN(ldg_32, ldg_32::run(s, a, b, c, i))
-STEP(ffma_x64, if (i < STEPS / 2) { SIXTEEN })
-STEP(ffma_x128, SIXTEEN)
-STEP(ffma_x256, SIXTEEN; SIXTEEN)
-STEP(ffma_x1024, for (int j = 0; j < 8; j++) { SIXTEEN })
+// Loops of 32, 64 and 256 KB, for the instruction cache.
+STEP(ffma_x16, SIXTEEN)
+STEP(ffma_x32, SIXTEEN SIXTEEN)
+STEP(ffma_x128, for (int j = 0; j < 8; j++) SIXTEEN)
 
 // Memory is all zeros, so each of these loads gives the offset of the next.
 STEP(chase_lds_32, LOAD32("ld.volatile.shared", a.x, "r"(bits(a.x) + 1024)))
 STEP(chase_lds_128, LOAD128("ld.volatile.shared", a, "r"(bits(a.x) + 1024)))
-STEP(chase_l1, asm volatile("ld.relaxed.cta.global.u64 %0, [%0];" : "+l"(s.global)); bits(a.x) = (size_t)s.global)
-STEP(chase_l2, asm volatile("ld.relaxed.gpu.global.u64 %0, [%0];" : "+l"(s.global)); bits(a.x) = (size_t)s.global)
+STEP(chase_l1, asm volatile("ld.relaxed.cta.global.u64 %0, [%0];" : "+l"(s.global));
+     bits(a.x) = (size_t)s.global)
+STEP(chase_l2, asm volatile("ld.relaxed.gpu.global.u64 %0, [%0];" : "+l"(s.global));
+     bits(a.x) = (size_t)s.global)
 
-}  // namespace steps
+} // namespace steps
 
 // A loop with one instruction of work, for the cost of a taken branch.
 __global__ void branches(float4 *data, long long *clocks, Pattern) {
@@ -167,7 +167,8 @@ __global__ void branches(float4 *data, long long *clocks, Pattern) {
 using Kernel = void (*)(float4 *, long long *, Pattern);
 
 void check(cudaError_t status) {
-    if (status != cudaSuccess) std::fprintf(stderr, "%s\n", cudaGetErrorString(status)), std::exit(1);
+    if (status != cudaSuccess)
+        std::fprintf(stderr, "%s\n", cudaGetErrorString(status)), std::exit(1);
 }
 
 // The cycles for one step by all the warps.
@@ -215,14 +216,11 @@ int main() {
     RATE(popc), RATE(mufu), RATE(dadd), RATE(dfma), RATE(hmma_16816), RATE(shfl), RATE(barrier);
     RATE(ffma_2_1), RATE(ffma_2_1_then_1_2), RATE(ffma_outer_product);
     RATE(ffma_fmnmx), RATE(ffma_imad), RATE(ffma_hfma2), RATE(ffma_dadd), RATE(ffma_x3_fmnmx);
-    RATE(ffma_x3_imad), RATE(mufu_ffma_x6), RATE(mufu_ffma_x8), RATE(mufu_lds_32), RATE(lds_32_ffma_x4);
+    RATE(ffma_x3_imad), RATE(mufu_lds_32), RATE(lds_32_ffma_x4);
     for (Pattern lanes : {Pattern{0, 0, 16}, Pattern{0, 31, 16}}) {
-        RATE(mufu_x2_lds_128, lanes), RATE(lds_128_ffma_x16, lanes);
+        RATE(mufu_x2_lds_128, lanes);
     }
-    RATE(x16_nothing), RATE(x16_mufu), RATE(x16_mufu_x2), RATE(x16_fmnmx), RATE(x16_imad), RATE(x16_lds_32);
-    RATE(x16_lds_64, {1, 31, 8}), RATE(x16_lds_64, {0, 31, 8}), RATE(x16_lds_128, {1, 31, 16}), RATE(x16_lds_128, {0, 31, 16});
-    RATE(x16_sts_32), RATE(x16_sts_128, {0, 31, 16}), RATE(x16_shfl), RATE(x16_ldg_32);
-    RATE(ffma_x64), RATE(ffma_x128), RATE(ffma_x256), RATE(ffma_x1024);
+    RATE(ffma_x16), RATE(ffma_x32), RATE(ffma_x128);
     PATTERNS(lds_32, 4), PATTERNS(lds_64, 8), PATTERNS(lds_128, 16);
     PATTERNS(sts_32, 4), PATTERNS(sts_64, 8), PATTERNS(sts_128, 16);
     PATTERNS(ldg_32, 4), PATTERNS(ldg_128, 16);

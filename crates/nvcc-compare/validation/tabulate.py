@@ -2,6 +2,7 @@
 """Prints modelled against measured ratios, from the `--json` report of `nvcc-compare --run`."""
 
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -17,7 +18,11 @@ def main() -> None:
     report = json.loads(Path(sys.argv[1]).read_text())
     first, *others = (toolchain["name"] for toolchain in report["toolchains"])
     kernels = {kernel["name"]: kernel for kernel in report["kernels"]}
-    print("| kernel | ms |", " | ".join(others), "|")
+    print(
+        "| kernel | ms |",
+        " | ".join(f"`{name.removeprefix(first).strip()}`" for name in others),
+        "|",
+    )
     print("|---|--:|" + "--:|" * len(others))
     errors = []
     for timed in report["timings"]["kernels"]:
@@ -28,7 +33,8 @@ def main() -> None:
             if under(kernel["results"], build)["same_code_as"] != build:
                 cells.append("=")
                 continue
-            modelled = under(kernel["explanations"], build)["ratio"]
+            # No ratio, for want of matching loops, counts as a miss.
+            modelled = under(kernel["explanations"], build)["ratio"] or math.nan
             measured = under(timed["results"], build)["median"] / reference
             errors.append(abs(modelled / measured - 1))
             mark = "" if errors[-1] <= TOLERANCE else "**"

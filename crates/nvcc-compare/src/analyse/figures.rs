@@ -114,6 +114,9 @@ pub struct PartFigures {
     pub last_address: u32,
     /// Modelled; or, for an architecture that is not, the stall counts of a lone warp.
     pub cycles: f64,
+    /// How many it has of each instruction whose cost the model cannot say.
+    #[serde(default)]
+    pub unrated: BTreeMap<String, f64>,
 }
 
 #[derive(Debug, Deserialize, Serialize)]
@@ -204,7 +207,8 @@ impl Part {
         self.results.iter().find(|figures| figures.toolchain == toolchain)
     }
 
-    /// The kernel's time under `toolchain` over that under `reference`, as far as this part decides.
+    /// The kernel's time under `toolchain` over that under `reference`, as far as this part
+    /// decides.
     pub fn slowdown(&self, reference: &str, toolchain: &str) -> Option<f64> {
         let (before, after) = (self.under(reference)?.cycles, self.under(toolchain)?.cycles);
         Some(1.0 + (after - before) / before.max(self.floor))
@@ -215,6 +219,20 @@ impl Part {
         let cycles = self.under(toolchain)?.cycles;
         let is_added = !self.is_optional && self.under(reference).is_none();
         is_added.then(|| 1.0 + cycles / cycles.max(self.floor))
+    }
+
+    /// An instruction of unknown cost that `toolchain` has more of than `reference`.
+    pub fn more_unrated(&self, reference: &str, toolchain: &str) -> Option<&str> {
+        let (before, after) = (&self.under(reference)?.unrated, &self.under(toolchain)?.unrated);
+        let is_more =
+            |(name, count): &(&String, &f64)| **count >= LEVEL * before.get(*name).unwrap_or(&0.0);
+        // The code around a loop has copies of it, in a number that varies with its unrolling.
+        let is_main = !self.is_optional && self.under(reference)?.cycles >= self.floor;
+        after
+            .iter()
+            .find(is_more)
+            .map(|(name, _)| name.as_str())
+            .filter(|name| is_main || !before.contains_key(*name))
     }
 
     /// The largest slowdown between any two toolchains.

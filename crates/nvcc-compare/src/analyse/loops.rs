@@ -140,17 +140,26 @@ pub fn units(subjects: &[Subject], row: &Row) -> (String, Vec<f64>) {
     {
         return (work.unit.clone(), units);
     }
-    let unrolled = |(subject, region): (&Subject, &Region)| {
+    let outer_trips =
+        |(subject, index): (&Subject, &Option<usize>)| Some(subject.flow.outer_trips((*index)?));
+    let outer: Vec<_> = subjects.iter().zip(row).filter_map(outer_trips).collect();
+    let unrolled = |((subject, region), trips): ((&Subject, &Region), &Option<Vec<u64>>)| {
+        if region.depth == 0 {
+            return 1.0;
+        }
+        let is_entered_alike = trips.is_some() && *trips == outer[0] && !base.is_remainder;
         let has_same_parameters =
             subject.kernel.entry.name.signature == reference.kernel.entry.name.signature;
-        let counted = counted_unrolling(base, region).filter(|_| has_same_parameters);
-        if region.depth == 0 {
-            1.0
-        } else {
-            counted.unwrap_or_else(|| base.workload.unrolling(&region.workload))
-        }
+        // An inner loop can do more because its parent runs less. Then its work must agree.
+        let agrees = |ratio: &f64| {
+            is_entered_alike
+                || base.workload.ratios(&region.workload).iter().any(|work| is_near(*work, *ratio))
+        };
+        let counted =
+            counted_unrolling(base, region).filter(|ratio| has_same_parameters && agrees(ratio));
+        counted.unwrap_or_else(|| base.workload.unrolling(&region.workload))
     };
-    ("pass".into(), present(subjects, row).map(unrolled).collect())
+    ("pass".into(), present(subjects, row).zip(&outer).map(unrolled).collect())
 }
 
 /// How many passes of `base` one of `other` is worth, by their trip counts. Unlike the work in a
@@ -159,10 +168,9 @@ fn counted_unrolling(base: &Region, other: &Region) -> Option<f64> {
     let ratio = base.trips? as f64 / other.trips? as f64;
     // A remainder makes the counts inexact, so take the simple fraction that they are near.
     let fraction = |below: u32| (ratio * f64::from(below)).round() / f64::from(below);
-    let ratio = (1..=64).map(fraction).find(|near| (near / ratio - 1.0).abs() < 0.005)?;
-    // An inner loop can do more because its parent runs less, so there the work must agree.
-    let agrees =
-        base.workload.ratios(&other.workload).iter().any(|work| (work / ratio - 1.0).abs() < 0.005);
-    let is_outermost = base.depth == 1 && other.depth == 1 && !base.is_remainder;
-    (agrees || is_outermost).then_some(ratio)
+    (1..=64).map(fraction).find(|&simple| is_near(simple, ratio))
+}
+
+fn is_near(a: f64, b: f64) -> bool {
+    (a / b - 1.0).abs() < 0.005
 }

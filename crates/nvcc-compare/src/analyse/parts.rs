@@ -1,5 +1,7 @@
 //! Models every part of a kernel under each toolchain, and weighs the parts against each other.
 
+use std::collections::BTreeMap;
+
 use super::figures::{Part, PartFigures};
 use super::flow::Workload;
 use super::loops::{self, Row};
@@ -69,9 +71,7 @@ pub fn study_parts<'a>(subjects: &'a [Subject<'a>]) -> Vec<Studied<'a>> {
         let has_branches = pass.studies.iter().any(|study| !study.region.branches.is_empty());
         let whole = has_branches.then(|| study(subjects, row, true));
         for mut studied in std::iter::once(pass).chain(whole) {
-            if index != hottest {
-                discount_peeled_passes(&mut studied, row, &cycles);
-            }
+            discount_peeled_passes(&mut studied, row, &cycles);
             all.push(studied);
         }
     }
@@ -79,13 +79,14 @@ pub fn study_parts<'a>(subjects: &'a [Subject<'a>]) -> Vec<Studied<'a>> {
         all.iter().filter(|studied| studied.is_summed).map(Studied::total).fold(1.0, f64::max);
     let longest_pass = all.iter().filter_map(Studied::innermost_pass).fold(1.0, f64::max);
     for studied in &mut all {
+        let is_hot_loop = studied.part.is_hot && studied.studies[0].region.depth > 0;
         let by_share = heaviest / studied.caution / studied.units;
         // Nesting is a poor guide to trip counts, so an innermost loop is also weighed without it.
         let by_pass = studied
             .innermost_pass()
             .map(|_| longest_pass / CAUTION / studied.studies[0].figures.hot_loop.units);
         studied.part.floor =
-            if studied.part.is_hot { 0.0 } else { by_share.min(by_pass.unwrap_or(by_share)) };
+            if is_hot_loop { 0.0 } else { by_share.min(by_pass.unwrap_or(by_share)) };
     }
     let whole = (rows.len() > 1).then(|| whole_kernel(subjects, &all));
     let traffic: Vec<_> = all.iter().filter_map(traffic).collect();
@@ -111,6 +112,7 @@ fn study<'a>(subjects: &'a [Subject<'a>], row: &Row, with_branches: bool) -> Stu
         first_address: study.figures.hot_loop.first_address,
         last_address: study.figures.hot_loop.last_address,
         cycles: study.cost(),
+        unrated: study.unrated(),
     };
     let (subject, region) = loops::first(subjects, row);
     let start = region.pass[0].address;
@@ -167,7 +169,12 @@ fn traffic(studied: &Studied) -> Option<Part> {
         studied.studies[0].region.depth == 0 && studied.studies[0].subject.flow.regions.len() > 1;
     let figures = |(study, figures): (&Study, &PartFigures)| {
         let cycles = study.figures.model.as_ref()?.dram_cycles;
-        Some(PartFigures { toolchain: figures.toolchain.clone(), cycles, ..*figures })
+        Some(PartFigures {
+            toolchain: figures.toolchain.clone(),
+            cycles,
+            unrated: BTreeMap::new(),
+            ..*figures
+        })
     };
     let results: Vec<_> =
         studied.studies.iter().zip(&studied.part.results).map(figures).collect::<Option<_>>()?;
@@ -193,6 +200,7 @@ fn whole_kernel(subjects: &[Subject], all: &[Studied]) -> Part {
     let figures = |(column, subject): (usize, &Subject)| PartFigures {
         toolchain: subject.name.into(),
         first_address: 0,
+        unrated: BTreeMap::new(),
         last_address: subject.kernel.code.last().map_or(0, |last| last.address),
         cycles: summed().map(|studied| studied.part.results[column].cycles * studied.units).sum(),
     };

@@ -92,8 +92,8 @@ fn assumed_shape(code: &[Instruction], threads: u32) -> [u32; 3] {
 }
 
 impl<'a> Study<'a> {
-    /// `path` is some of `region`'s code, and does `units` units of work. `earlier` is the same part
-    /// under other builds, whose timing serves if the code is the same.
+    /// `path` is some of `region`'s code, and does `units` units of work. `earlier` is the same
+    /// part under other builds, whose timing serves if the code is the same.
     pub fn new(
         subject: &'a Subject<'a>,
         region: &'a Region<'a>,
@@ -135,6 +135,17 @@ impl<'a> Study<'a> {
     pub fn rate(&self, families: &[&str]) -> f64 {
         let counts = families.iter().filter_map(|&family| self.figures.hot_loop.mix.get(family));
         self.figures.per_unit(counts.sum::<u32>())
+    }
+
+    /// The mnemonics whose cost the model cannot say, with how many a unit of work executes.
+    pub fn unrated(&self) -> BTreeMap<String, f64> {
+        let (machine, mut counts) = (Machine::for_arch(self.figures.arch), BTreeMap::new());
+        for instruction in
+            self.path.iter().filter(|i| machine.is_some_and(|machine| machine.is_unrated(i)))
+        {
+            *counts.entry(instruction.mnemonic().into()).or_default() += self.figures.per_unit(1);
+        }
+        counts
     }
 
     pub fn instructions(&self) -> f64 {

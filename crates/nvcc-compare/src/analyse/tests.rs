@@ -234,6 +234,12 @@ fn more_bytes_in_a_loop_that_waits_on_memory() {
 }
 
 #[test]
+fn an_instruction_of_unknown_cost_is_never_called_level() {
+    let found = summary(&loops("STG [R2], R0", "RED.E.ADD [R2], R0"));
+    assert_eq!(found, "new has more RED than old, whose cost is not modelled.");
+}
+
+#[test]
 fn a_loop_with_no_counterpart_is_never_called_level() {
     let found = summary(&sequences(&[SUM], &[SUM, SHUFFLE]));
     assert_eq!(found, "new has a loop at 0090 that matches none in old, so it is not compared.");

@@ -1,17 +1,20 @@
 //! Gets kernels out of a cubin, or of a file that holds cubins, with NVIDIA's own tools.
 
+use std::collections::BTreeSet;
 use std::env::consts::EXE_SUFFIX;
 use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
+use rayon::prelude::*;
 
 use super::build::{Build, Compiled};
 use super::cubin::{self, Cubin, Entry};
 use super::sass::{self, Code};
 use super::{Selection, files, hint};
+use crate::text::list;
 
 pub struct Disassembler<'a> {
     nvdisasm: PathBuf,
@@ -33,21 +36,24 @@ impl<'a> Disassembler<'a> {
     pub fn read_file(&self, path: &Path, label: &str, archs: &[u32]) -> Result<Build> {
         let is_cubin = cubin::is_cubin(&files::read_start(path)?);
         let cubins = if is_cubin { vec![files::read_limited(path)?] } else { self.extract(path)? };
-        let (mut build, mut found) = (Build::default(), Vec::new());
-        for bytes in &cubins {
-            let arch = Cubin::parse(bytes)?.arch;
-            found.push(format!("sm_{arch}"));
-            if is_cubin || archs.is_empty() || archs.contains(&arch) {
-                let mut part = self.read_cubin(bytes, label)?;
-                // Each object that instantiates a template kernel has its own copy.
-                part.kernels.retain(|new| !build.kernels.iter().any(|old| is_copy(old, new)));
-                build.absorb(part);
-            }
+        let found =
+            cubins.iter().map(|bytes| Ok(Cubin::parse(bytes)?.arch)).collect::<Result<Vec<_>>>()?;
+        let archs = if is_cubin { &[] } else { archs };
+        if let Some(arch) = archs.iter().find(|arch| !found.contains(arch)) {
+            let found = BTreeSet::from_iter(found).into_iter().map(|arch| format!("sm_{arch}"));
+            bail!("it has no code for sm_{arch}, only {}", list(found));
         }
-        found.sort();
-        found.dedup();
-        for arch in archs.iter().map(|arch| format!("sm_{arch}")).filter(|_| !is_cubin) {
-            ensure!(found.contains(&arch), "it has no code for {arch}, only {}", found.join(", "));
+        let wanted = cubins
+            .par_iter()
+            .zip(found)
+            .filter(|(_, arch)| archs.is_empty() || archs.contains(arch));
+        let mut build = Build::default();
+        for mut part in
+            wanted.map(|(bytes, _)| self.read_cubin(bytes, label)).collect::<Result<Vec<_>>>()?
+        {
+            // Each object that instantiates a template kernel has its own copy.
+            part.kernels.retain(|new| !build.kernels.iter().any(|old| is_copy(old, new)));
+            build.absorb(part);
         }
         Ok(build)
     }
@@ -124,8 +130,8 @@ impl<'a> Disassembler<'a> {
             first_complaint.get_or_insert(String::from_utf8_lossy(&output.stderr).into_owned());
         }
         match first_complaint {
-            Some(complaint) => anyhow::bail!("{tool} failed: {}", complaint.trim()),
-            None => anyhow::bail!(
+            Some(complaint) => bail!("{tool} failed: {}", complaint.trim()),
+            None => bail!(
                 "{tool} not found: put it on PATH (it comes with the CUDA toolkit, and as \
                  conda-forge's cuda-{tool})"
             ),

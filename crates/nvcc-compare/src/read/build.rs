@@ -28,9 +28,11 @@ pub struct Build {
     /// The index of the build that it is judged against.
     #[serde(skip)]
     pub reference: Option<usize>,
-    /// It belongs to the earlier version, which is only there to be compared with.
+    /// It comes from a saved report, and is only there to be compared with.
     #[serde(skip)]
-    pub is_baseline: bool,
+    pub is_saved: bool,
+    /// The build that this is one architecture of. See [`split_by_arch`].
+    pub split_from: Option<String>,
     /// The names that `--kernel` left out.
     #[serde(skip)]
     pub skipped: Vec<String>,
@@ -89,7 +91,8 @@ impl Build {
 }
 
 /// Names the builds, and gives each the reference that differs from it in one way only: the same
-/// setting in the first version, else the same toolchain with the first flags, else the first build.
+/// setting in the first version, else the same toolchain with the first flags, else the first
+/// build.
 pub fn arrange(versions: Vec<Version>) -> Vec<Build> {
     let (is_alone, baseline) =
         (versions.len() == 1, versions.first().map_or(0, |v| v.builds.len()));
@@ -101,9 +104,8 @@ pub fn arrange(versions: Vec<Version>) -> Vec<Build> {
             let earlier = || builds.iter().take(baseline).enumerate();
             let same_toolchain = || earlier().filter(|(_, e)| e.toolchain == build.toolchain);
             let twin = same_toolchain().find(|(_, earlier)| earlier.flags == build.flags);
-            build.is_baseline = is_first_version && !is_alone;
             build.reference = twin.or(same_toolchain().next()).map(|(index, _)| index).or(Some(0));
-            if builds.is_empty() || build.is_baseline {
+            if builds.is_empty() || is_first_version && !is_alone {
                 build.reference = None;
             }
             if build.name.is_empty() || !(is_alone || has_settings || label.is_empty()) {
@@ -130,6 +132,7 @@ pub fn split_by_arch(builds: Vec<Build>) -> Vec<Build> {
         name: format!("{} sm_{arch}", only.name),
         kernels: only.kernels.iter().filter(|kernel| kernel.arch == arch).cloned().collect(),
         reference: (index > 0).then_some(0),
+        split_from: Some(only.name.clone()),
         ..only.clone()
     };
     only.archs().into_iter().enumerate().map(part).collect()

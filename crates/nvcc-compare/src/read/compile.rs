@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use cuda_toolchains::{Arch, Job, Toolchain};
+use cuda_toolchains::{Arch, Compiler, Job, Toolchain};
 use include_dir::{Dir, include_dir};
 use rayon::prelude::*;
 
@@ -80,7 +80,18 @@ pub fn compile(
     disassembler: &Disassembler,
     notes: &mut Vec<String>,
 ) -> Result<Vec<Version>> {
-    let toolchains = cuda_toolchains::select(settings.toolchains.as_deref().unwrap_or("all"))?;
+    let mut toolchains = cuda_toolchains::select(settings.toolchains.as_deref().unwrap_or("all"))?;
+    let is_nvrtc = |toolchain: &Toolchain| toolchain.compiler() == Compiler::Nvrtc;
+    if settings.programs.is_some()
+        && settings.toolchains.is_none()
+        && !toolchains.iter().all(is_nvrtc)
+    {
+        let left_out = toolchains.extract_if(.., |toolchain| is_nvrtc(toolchain));
+        notes.extend(
+            left_out
+                .map(|toolchain| format!("{toolchain} is left out, since it builds no programs.")),
+        );
+    }
     let all = combine(&toolchains, settings)?;
     let progress = Progress::new(all.len() * sources.len());
     let compile_sources = |(row, setting): (usize, &Setting)| {

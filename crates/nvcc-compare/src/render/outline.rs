@@ -28,7 +28,8 @@ pub fn outline(report: &Report) -> Outline {
             if compiler.contains(name) { compiler.clone() } else { format!("{name} ({compiler})") }
         });
         overview.push(Block::Note(format!(
-            "From {}. Cycles are modelled, not measured: one scheduler's, for one warp, in the hot loop unless another part is named.",
+            "From {}. Cycles are modelled, not measured: one scheduler's, for one warp, in the \
+             hot loop unless another part is named.",
             list(compilers)
         )));
     }

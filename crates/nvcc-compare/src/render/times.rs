@@ -6,7 +6,7 @@ use super::block::Block;
 use super::chart::Chart;
 use super::overview::group;
 use super::table::{NONE, Table};
-use crate::analyse::figures::{Explanation, Kernel, LEVEL};
+use crate::analyse::figures::{CauseKind, Explanation, Kernel, LEVEL};
 use crate::analyse::model::{SCHEDULERS_PER_SM, WARP_SIZE};
 use crate::analyse::timings::{Time, Timed, Timings};
 use crate::read::measured::{self, Measured};
@@ -33,7 +33,7 @@ pub fn runs(report: &Report, timings: &Timings) -> Vec<Block> {
     let columns: Vec<_> = report.toolchains.iter().filter(|column| was_run(&column.name)).collect();
     for timed in &timings.kernels {
         let (unit, scale) = time_unit(timed);
-        let mut said = Vec::new();
+        let (mut said, mut given) = (Vec::new(), Vec::new());
         for (index, column) in columns.iter().enumerate() {
             let mut row =
                 vec![if index == 0 { timed.title() } else { String::new() }, column.name.clone()];
@@ -55,7 +55,7 @@ pub fn runs(report: &Report, timings: &Timings) -> Vec<Block> {
                 reference.and(modelled).map_or(NONE.into(), change),
             ]);
             table.rows.push(row);
-            said.extend(reference.map(|reference| verdict(reference, time, code)));
+            said.extend(reference.map(|reference| verdict(reference, time, code, &mut given)));
         }
         sentences.extend(
             (!said.is_empty())
@@ -97,8 +97,14 @@ fn time_unit(timed: &Timed) -> (&'static str, f64) {
     }
 }
 
-/// What was measured, and what the machine code has to say about it.
-fn verdict(reference: &Time, time: &Time, code: Option<&Kernel>) -> String {
+/// What was measured, and what the machine code has to say about it. `given` are the causes that
+/// were last spelt out.
+fn verdict(
+    reference: &Time,
+    time: &Time,
+    code: Option<&Kernel>,
+    given: &mut Vec<CauseKind>,
+) -> String {
     let (name, other, ratio) =
         (&time.toolchain, &reference.toolchain, time.median / reference.median);
     let factor = ratio.max(1.0 / ratio);
@@ -126,7 +132,7 @@ fn verdict(reference: &Time, time: &Time, code: Option<&Kernel>) -> String {
                     .ratio
                     .is_none_or(|modelled| modelled.ln() / ratio.ln() >= ACCOUNTED_FOR) =>
         {
-            causes(explanation)
+            causes(explanation, given)
         }
         Some(((own, _), _)) if own.waits_on_memory() => {
             "It waits on memory, so the model does not apply.".into()
@@ -136,7 +142,16 @@ fn verdict(reference: &Time, time: &Time, code: Option<&Kernel>) -> String {
     format!("{measured} {reason}")
 }
 
-fn causes(explanation: &Explanation) -> String {
+fn causes(explanation: &Explanation, given: &mut Vec<CauseKind>) -> String {
+    let kinds: Vec<_> = explanation.causes.iter().map(|cause| cause.kind).collect();
+    // Other kinds of cause differ in their details from build to build.
+    let is_specific = matches!(
+        kinds[..],
+        [CauseKind::DenormalGuard | CauseKind::DoublePrecision | CauseKind::SharedPredicate]
+    );
+    if std::mem::replace(given, kinds) == *given && is_specific {
+        return "The cause is the same.".into();
+    }
     explanation.causes.iter().map(|cause| cause.text.as_str()).collect::<Vec<_>>().join(" ")
 }
 

@@ -21,6 +21,12 @@ impl Report {
             compiler: toolchain.compiler.clone(),
             ..Build::default()
         };
+        if let Some(name) = self.builds.first().and_then(|build| build.split_from.clone()) {
+            let mut whole = Build { name, split_from: None, ..self.builds.remove(0) };
+            self.builds.drain(..).for_each(|part| whole.absorb(part));
+            self.builds.push(whole);
+            self.toolchains.truncate(1);
+        }
         match self.builds.len() == self.toolchains.len() {
             true => std::mem::take(&mut self.builds),
             false => self.toolchains.iter().map(empty).collect(),
@@ -40,7 +46,8 @@ impl Report {
             self.builds[first..first + names.len()].iter().any(|build| !build.kernels.is_empty());
         if !has_code && !saved.kernels.is_empty() {
             self.notes.push(format!(
-                "{} comes from a report with no machine code. Its cycles are an earlier model's, of the hot loop alone.",
+                "{} comes from a report with no machine code. Its cycles are an earlier model's, \
+                 of the hot loop alone.",
                 crate::text::list(names.iter().map(|(_, new)| new))
             ));
             self.include_figures(saved.kernels, &rename);
@@ -87,7 +94,8 @@ impl Report {
         };
         ensure!(
             (&own.gpu.name, &own.arguments) == (&saved.gpu.name, &saved.arguments),
-            "its times are from {} with the arguments {:?}, and cannot be compared with those from {} with {:?}",
+            "its times are from {} with the arguments {:?}, and cannot be compared with those \
+             from {} with {:?}",
             saved.gpu.name,
             saved.arguments,
             own.gpu.name,

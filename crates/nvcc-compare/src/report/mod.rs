@@ -46,9 +46,9 @@ pub struct Toolchain {
     /// The toolchain that it is judged against.
     #[serde(default)]
     pub reference: Option<String>,
-    /// It is an earlier version, which is there to be compared with. Limits do not apply to it.
+    /// It comes from an earlier report, to be compared with. Limits on resources leave it out.
     #[serde(default)]
-    pub is_baseline: bool,
+    pub is_saved: bool,
 }
 
 impl Report {
@@ -62,7 +62,7 @@ impl Report {
             report.builds.iter().try_for_each(Build::check)?;
             // In the first release, the first toolchain was every other's reference.
             if let Some((first, others)) = report.toolchains.split_first_mut() {
-                for toolchain in others.iter_mut().filter(|toolchain| !toolchain.is_baseline) {
+                for toolchain in others.iter_mut().filter(|_| report.builds.is_empty()) {
                     toolchain.reference.get_or_insert_with(|| first.name.clone());
                 }
             }
@@ -76,7 +76,7 @@ impl Report {
             name: build.name.clone(),
             compiler: build.compiler.clone(),
             reference: build.reference.map(|index| builds[index].name.clone()),
-            is_baseline: build.is_baseline,
+            is_saved: build.is_saved,
         };
         self.toolchains = builds.iter().map(column).collect();
         self.builds = builds;

@@ -50,7 +50,8 @@ fn each_size_is_timed_and_the_difference_explained() {
         "Denormal guard:",
         "-ftz=true removes the guard",
         "Never launched, so only modelled: unused.",
-        "The builds print the same steady output. Lines that vary between runs of one build were not compared: 1.",
+        "The builds print the same steady output. Lines that vary between runs of one build were \
+         not compared: 1.",
     ] {
         assert_says(overview, words);
     }

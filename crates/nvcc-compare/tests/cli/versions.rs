@@ -45,6 +45,14 @@ fn each_architecture_is_compared_on_its_own() {
     // With one build, the architectures are the columns.
     let report = json(&arguments);
     assert_eq!([0, 1].map(|index| &report["kernels"][0]["results"][index]["arch"]), [80, 90]);
+    let scratch = Scratch::new();
+    let again = json(&[
+        &scratch.write("saved.json", report.to_string()),
+        "normalise.cu",
+        "--max-slowdown",
+        "0",
+    ]);
+    assert_eq!([0, 1].map(|index| &again["kernels"][index]["arch"]), [80, 90]);
 }
 
 #[test]

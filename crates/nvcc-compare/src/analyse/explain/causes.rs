@@ -14,6 +14,8 @@ use crate::read::sass::Instruction;
 use crate::text::{figure, list};
 
 const MAX_CAUSES: usize = 2;
+/// A build that does at least this share of the other's work does the same work.
+const SAME_WORK: f64 = 0.9;
 
 const FUSED: [&str; 3] = ["FFMA", "DFMA", "HFMA2"];
 const MULTIPLIES: [&str; 3] = ["FMUL", "DMUL", "HMUL2"];
@@ -97,8 +99,8 @@ impl Loss<'_> {
             .map(|(gain, opcode, what)| format!("{what} ({} {opcode} per {unit})", figure(gain)))
             .collect();
         let text = format!(
-            "Double precision: {slow} has a double-precision {}, where {fast} has none. A constant with \
-             no f, as in 0.3 for 0.3f, makes a float expression double.",
+            "Double precision: {slow} has a double-precision {}, where {fast} has none. A \
+             constant with no f, as in 0.3 for 0.3f, makes a float expression double.",
             list(&gains),
         );
         let excerpt =
@@ -206,12 +208,15 @@ impl Loss<'_> {
         let work =
             |study: &Study| study.figures.hot_loop.units / study.region.inner_passes.max(1.0);
         let factor = work(self.fast) / work(self.slow);
-        if factor < LEVEL {
+        // A loop that runs more often with the same body has more to do, and is not unrolled less.
+        let in_a_pass = self.slow.region.workload.main_ratio(&self.fast.region.workload);
+        let units = self.fast.figures.hot_loop.units / self.slow.figures.hot_loop.units;
+        if factor < LEVEL || in_a_pass.is_some_and(|work| work / units < SAME_WORK) {
             return None;
         }
         let text = format!(
-            "{slow} unrolls less: a pass of {fast}'s loop does {}× the work, in {} instructions per \
-             {unit} against {slow}'s {}.",
+            "{slow} unrolls less: a pass of {fast}'s loop does {}× the work, in {} instructions \
+             per {unit} against {slow}'s {}.",
             figure(factor),
             figure(self.fast.instructions()),
             figure(self.slow.instructions()),
@@ -262,13 +267,27 @@ impl Loss<'_> {
         let families: Vec<_> = gains.iter().map(|&(family, _)| family).collect();
         let gains =
             list(gains.iter().map(|(family, gain)| format!("{} more {family}", figure(*gain))));
-        let gains = if gains.is_empty() { "wider operands".into() } else { gains };
+        let words = |study: &Study| {
+            study.figures.per_unit(
+                study.path.iter().map(|i| i.words()).sum::<u32>()
+                    - study.figures.hot_loop.instructions,
+            )
+        };
+        let gains = match pipe {
+            _ if !gains.is_empty() => gains,
+            "register file" => "more operands from one register bank".into(),
+            "load/store" if words(self.slow) <= words(self.fast) => {
+                "bank conflicts or fewer broadcasts".into()
+            }
+            _ => "wider operands".into(),
+        };
         let (before, after) = (figure(before), figure(after));
         let (kind, text) = match pipe {
             "issue" => (
                 CauseKind::Instructions,
                 format!(
-                    "{slow} runs {after} instructions per {unit} against {fast}'s {before}, with {gains}."
+                    "{slow} runs {after} instructions per {unit} against {fast}'s {before}, with \
+                     {gains}."
                 ),
             ),
             _ => (

@@ -117,7 +117,8 @@ impl<'a> Graph<'a> {
         let tails = blocks().filter(|&block| self.successors(block).is_empty()).collect();
         let whole = Span { head: self.order[0], tails, blocks: blocks().collect() };
         let mut loops: Vec<_> = self.back_edges.iter().map(span).collect();
-        // A block that only jumps back to an inner loop's head is on no forward path, yet is inside.
+        // A block that only jumps back to an inner loop's head is on no forward path, yet is
+        // inside.
         for head in self.order.iter().rev() {
             let Some(inner) = loops.iter().find(|span| span.head == *head) else { continue };
             let blocks = inner.blocks.clone();
@@ -148,8 +149,32 @@ impl<'a> Graph<'a> {
         path
     }
 
-    /// A block's length, or a penalty if it calls: a call that can be avoided is a slow path, as in
-    /// division.
+    /// The blocks of `span` that can run in a pass with no block that `is_avoided`.
+    pub fn avoiding(&self, span: &Span, is_avoided: impl Fn(usize) -> bool) -> BTreeSet<usize> {
+        let blocks = || self.order.iter().copied().filter(|block| span.blocks.contains(block));
+        let mut reached = BTreeSet::new();
+        for block in blocks().filter(|&block| !is_avoided(block)) {
+            if block == span.head
+                || self.predecessors[block].iter().any(|before| reached.contains(before))
+            {
+                reached.insert(block);
+            }
+        }
+        let mut usual = BTreeSet::new();
+        for block in blocks().rev().filter(|block| reached.contains(block)) {
+            let next = self.successors(block);
+            let goes_on = |next: &usize| {
+                usual.contains(next)
+                    || self.back_edges.get(next).is_some_and(|tails| tails.contains(&block))
+            };
+            if next.is_empty() || next.iter().any(goes_on) {
+                usual.insert(block);
+            }
+        }
+        usual
+    }
+
+    /// A block's length, or a penalty if it calls: a call that can be avoided is taken to be rare.
     pub fn length(&self, block: usize) -> i64 {
         let code = self.instructions(block);
         code.len() as i64 * if code.iter().any(Instruction::is_call) { SLOW_PATH } else { 1 }

@@ -5,6 +5,7 @@ mod regions;
 #[cfg(test)]
 mod tests;
 mod trips;
+mod value;
 mod warp;
 mod workload;
 

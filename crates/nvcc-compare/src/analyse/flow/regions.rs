@@ -1,7 +1,8 @@
-//! Gives every instruction of a kernel to a loop, or to the code outside the loops.
+//! Gives each instruction of a kernel to a loop, or to the code outside the loops.
 //!
 //! A loop with a constant trip count is written out in its parent, so that it makes no difference
-//! to the regions whether a compiler unrolled it. So is a function that is always called.
+//! to the regions whether a compiler unrolled it. So is a function, wherever it is called. Only the
+//! compiler's own slow paths, for extreme operands of division and the like, are left out.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 
@@ -10,6 +11,7 @@ use super::graph::{Graph, SLOW_PATH, Span};
 use super::trips::{self, Trips};
 use super::warp::{Access, Warp};
 use crate::read::sass::Instruction;
+use crate::text::regex;
 
 /// A loop whose trip count depends on the input is taken to run this often per pass of its parent.
 const ASSUMED_TRIPS: f64 = 32.0;
@@ -19,7 +21,7 @@ const REMAINDER_TRIPS: f64 = 4.0;
 const MAX_EXPANSION: usize = 1 << 15;
 const MAX_CALL_DEPTH: usize = 16;
 /// A loop so like its neighbour, with at most about half its work, is that neighbour's remainder.
-const REMAINDER_SIMILARITY: f64 = 0.9;
+const REMAINDER_SIMILARITY: f64 = 0.8;
 const REMAINDER_FACTOR: f64 = 1.9;
 
 pub struct Flow<'a> {
@@ -47,7 +49,7 @@ pub struct Region<'a> {
     pub is_remainder: bool,
     /// Another loop can run in its place.
     pub is_alternative: bool,
-    /// It is in a slow path, or in a function that is not always called.
+    /// It is in a function that is not always called.
     pub is_rare: bool,
 }
 
@@ -71,8 +73,6 @@ struct Builder<'a> {
     accesses: HashMap<u32, Access>,
     /// By entry. `None` while it is being built, for recursion.
     functions: BTreeMap<usize, Option<Body<'a>>>,
-    /// Slow paths, and functions that are not always called. Each counts once in the kernel.
-    rare: Vec<&'a Instruction>,
 }
 
 struct Function<'a> {
@@ -85,12 +85,17 @@ impl<'a> Flow<'a> {
     /// `code` must not be empty.
     pub fn new(code: &'a [Instruction], arch: u32, block: [u32; 3]) -> Self {
         let start = Warp::new(arch, block);
-        let (accesses, functions, rare) = Default::default();
-        let mut builder = Builder { code, start, accesses, functions, rare };
+        let (accesses, functions) = Default::default();
+        let mut builder = Builder { code, start, accesses, functions };
         let Body { mut own, loops } = builder.function(0).unwrap_or_default();
-        own.branches.extend(builder.rare);
         own.passes = 1.0;
         Self { regions: std::iter::once(own).chain(loops).collect(), accesses: builder.accesses }
+    }
+
+    /// The trips of the loops around a region, innermost first, if all of them can be counted.
+    pub fn outer_trips(&self, index: usize) -> Option<Vec<u64>> {
+        let around = |depth| self.regions[..index].iter().rfind(|region| region.depth == depth);
+        (1..self.regions[index].depth).rev().map(|depth| around(depth)?.trips).collect()
     }
 
     /// The loops directly inside a region.
@@ -148,8 +153,15 @@ impl<'a> Builder<'a> {
         };
         let taken = BTreeSet::from_iter(graph.longest_path(span, length));
 
+        let is_slow = |block| match child_at(block) {
+            None => graph.instructions(block).iter().any(calls_slow_path),
+            Some(child) => roles[child] == Role::SlowPath,
+        };
+        let usual = graph.avoiding(span, |block| is_slow(block) && !taken.contains(&block));
+        let counts = |block: &&usize| usual.contains(block) || taken.contains(block);
+
         let mut body = Body::default();
-        for &block in graph.order.iter().filter(|block| span.blocks.contains(block)) {
+        for &block in graph.order.iter().filter(counts) {
             match child_at(block) {
                 None => {
                     self.add_block(&mut body, graph.instructions(block), taken.contains(&block))
@@ -157,13 +169,7 @@ impl<'a> Builder<'a> {
                 Some(child) if inner[child].head == block => {
                     let trips = function.trips.get(&block);
                     let child_body = std::mem::take(&mut bodies[child]);
-                    self.add_loop(
-                        &mut body,
-                        child_body,
-                        roles[child],
-                        trips,
-                        taken.contains(&block),
-                    );
+                    body.add_loop(child_body, roles[child], trips, taken.contains(&block));
                 }
                 Some(_) => {}
             }
@@ -177,53 +183,38 @@ impl<'a> Builder<'a> {
     }
 
     fn add_block(&mut self, body: &mut Body<'a>, code: &'a [Instruction], is_taken: bool) {
-        let is_slow_path = !is_taken && code.iter().any(Instruction::is_call);
         for instruction in code {
-            match is_taken {
-                true => body.own.pass.push(instruction),
-                false if is_slow_path => self.rare.push(instruction),
-                false => body.own.branches.push(instruction),
-            }
-            let Some(entry) = instruction.callee else { continue };
-            let is_new = !self.functions.contains_key(&entry);
-            let Some(Body { own, loops }) = self.function(entry) else { continue };
+            if is_taken { &mut body.own.pass } else { &mut body.own.branches }.push(instruction);
+            let entry = instruction.callee.filter(|_| !calls_slow_path(instruction));
+            let Some(Body { own, loops }) = entry.and_then(|entry| self.function(entry)) else {
+                continue;
+            };
             let is_always = is_taken && instruction.guard.is_none();
-            if is_always
-                && body.own.pass.len() + own.pass.len() + own.branches.len() < MAX_EXPANSION
-            {
-                body.own.pass.extend(own.pass);
+            if body.own.pass.len() + body.own.branches.len() < MAX_EXPANSION {
+                if is_always { &mut body.own.pass } else { &mut body.own.branches }
+                    .extend(own.pass);
                 body.own.branches.extend(own.branches);
-            } else if is_new {
-                self.rare.extend([own.pass, own.branches].concat());
             }
             body.adopt(loops, if is_always { 1.0 } else { 1.0 / ASSUMED_TRIPS }, 0, !is_always);
         }
     }
+}
 
-    fn add_loop(
-        &mut self,
-        body: &mut Body<'a>,
-        child: Body<'a>,
-        role: Role,
-        trips: Option<&Trips>,
-        is_taken: bool,
-    ) {
+impl<'a> Body<'a> {
+    fn add_loop(&mut self, child: Body<'a>, role: Role, trips: Option<&Trips>, is_taken: bool) {
         let Body { mut own, loops } = child;
         match role {
             Role::WrittenOut(trips) => {
-                body.own.branches.extend(own.branches.repeat(trips));
+                self.own.branches.extend(own.branches.repeat(trips));
                 if is_taken {
-                    body.own.pass.extend(own.pass.repeat(trips));
-                    body.own.inner_passes += trips as f64 * (1.0 + own.inner_passes);
+                    self.own.pass.extend(own.pass.repeat(trips));
+                    self.own.inner_passes += trips as f64 * (1.0 + own.inner_passes);
                 } else {
-                    body.own.branches.extend(own.pass.repeat(trips));
+                    self.own.branches.extend(own.pass.repeat(trips));
                 }
-                body.adopt(loops, trips as f64, 0, false);
+                self.adopt(loops, trips as f64, 0, false);
             }
-            Role::SlowPath => {
-                self.rare.extend([own.pass, own.branches].concat());
-                body.adopt(loops, 1.0 / ASSUMED_TRIPS, 0, true);
-            }
+            Role::SlowPath => self.own.pass.extend(own.pass),
             Role::Separate => {
                 own.trips = trips.map(|trips| trips.count);
                 let passes = match trips.filter(|trips| trips.is_constant) {
@@ -231,14 +222,12 @@ impl<'a> Builder<'a> {
                     Some(trips) => trips.count as f64,
                     None => ASSUMED_TRIPS,
                 };
-                body.loops.push(Region { passes, depth: 1, ..own });
-                body.adopt(loops, passes, 1, false);
+                self.loops.push(Region { passes, depth: 1, ..own });
+                self.adopt(loops, passes, 1, false);
             }
         }
     }
-}
 
-impl<'a> Body<'a> {
     fn adopt(&mut self, loops: Vec<Region<'a>>, times: f64, levels: usize, is_rare: bool) {
         self.loops.extend(loops.into_iter().map(|region| Region {
             passes: f64::min(region.passes * times, f32::MAX.into()),
@@ -299,6 +288,12 @@ impl Function<'_> {
         };
         bodies.iter_mut().enumerate().map(role).collect()
     }
+}
+
+/// Whether this calls the routine that division, a square root or a sine has for extreme operands.
+fn calls_slow_path(instruction: &Instruction) -> bool {
+    let routine = regex!(r"__(cuda|internal)\w*(slowpath|mediumpath|_full|(div|rem)_[su]64)");
+    instruction.is_call() && routine.is_match(&instruction.operands)
 }
 
 /// The loop with which `sinf` and its kin reduce a huge angle: a long product of integers, into a

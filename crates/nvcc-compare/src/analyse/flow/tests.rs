@@ -28,7 +28,7 @@ fn a_kernel_without_a_loop_is_its_own_pass() {
 
 #[test]
 fn a_constant_loop_is_written_out() {
-    for (step, bound, trips) in [(1, "0x2", 2), (4, "0x28", 10), (4, "0x29", 11)] {
+    for (step, bound, trips) in [(4, "0x4", 1), (1, "0x2", 2), (4, "0x28", 10), (4, "0x29", 11)] {
         let expected = format!("MOV {}EXIT", "FADD IADD3 ISETP BRA ".repeat(trips));
         assert_eq!(regions(&(counted(0, "FADD R0", step, bound) + "EXIT")), [expected]);
     }
@@ -78,7 +78,7 @@ fn a_remainder_is_told_from_a_second_loop() {
 }
 
 #[test]
-fn slow_paths_and_their_loops_are_kept_beside_the_pass() {
+fn an_avoidable_call_is_a_branch_unless_it_is_the_compilers_slow_path() {
     let source = "
         .L_x_0:
         @P0 BRA `(.L_x_1)\nLDG R0, [R2]
@@ -92,7 +92,9 @@ fn slow_paths_and_their_loops_are_kept_beside_the_pass() {
         DMUL R0
         .L_x_4:
         FFMA R0\n@P0 BRA `(.L_x_4)\nRET.REL.NODEC R2 `(kernel)";
-    assert_eq!(regions(source), ["EXIT | MOV CALL DMUL RET", "BRA LDG BRA CALL BRA", "FFMA BRA"]);
+    assert_eq!(regions(source), ["EXIT", "BRA LDG BRA CALL BRA | MOV CALL DMUL RET", "FFMA BRA"]);
+    let division = source.replace("$slow", "$__cuda_sm3x_div_rn_noftz_f32_slowpath");
+    assert_eq!(regions(&division), ["EXIT", "BRA LDG BRA CALL BRA"]);
 }
 
 #[test]

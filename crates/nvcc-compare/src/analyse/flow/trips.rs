@@ -3,7 +3,8 @@
 use std::collections::{BTreeMap, HashMap};
 
 use super::graph::{Graph, Span};
-use super::warp::{Access, Comparison, Warp};
+use super::value::Comparison;
+use super::warp::{Access, Warp};
 use crate::read::sass::Instruction;
 
 /// Passes that are run before a loop's counter is extrapolated: enough to see that it is linear.
@@ -60,8 +61,9 @@ fn count<'a>(graph: &Graph<'a>, span: &Span, mut warp: Warp<'a>) -> Option<Trips
     }
     let [first, second] =
         [0, 1].map(|sample| exits.values().filter_map(|tests| solve(tests, sample)).min());
-    // One pass is what an overflow of the made-up parameters gives.
-    let count = first.filter(|&count| count > 1)?;
+    // One pass is also what an overflow of the made-up parameters gives, unless they play no part.
+    let is_fixed = |test: &Test| test.comparison.differences[0] == test.comparison.differences[1];
+    let count = first.filter(|&count| count > 1 || exits.values().flatten().all(is_fixed))?;
     Some(Trips { count, is_constant: first == second })
 }
 

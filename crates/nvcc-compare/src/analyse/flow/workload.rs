@@ -84,6 +84,13 @@ impl<'a> Workload<'a> {
         }
     }
 
+    /// How many times this `other` has of the measure that this has most of.
+    pub fn main_ratio(&self, other: &Self) -> Option<f64> {
+        let (own, theirs) =
+            std::iter::zip(self.measures, other.measures).max_by(|a, b| a.0.total_cmp(&b.0))?;
+        (own > 0.0).then(|| theirs / own)
+    }
+
     /// From 0, for nothing in common, to 1 for the same work at any unrolling.
     pub fn similarity(&self, other: &Self) -> f64 {
         let scale = self.unrolling(other);

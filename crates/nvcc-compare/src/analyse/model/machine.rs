@@ -41,13 +41,14 @@ pub enum Pipe {
     Fp64,
     SharedFp64,
     Memory,
+    Barrier,
 }
 
 impl Pipe {
-    pub const COUNT: usize = 9;
+    pub const COUNT: usize = 10;
 
     pub fn is_queued(self) -> bool {
-        matches!(self, Self::Mufu | Self::SharedFp64 | Self::Memory)
+        matches!(self, Self::Mufu | Self::SharedFp64 | Self::Memory | Self::Barrier)
     }
 }
 
@@ -87,6 +88,7 @@ impl Cost {
             Pipe::Mufu => "MUFU",
             Pipe::Fp64 | Pipe::SharedFp64 => "FP64",
             Pipe::Memory => "load/store",
+            Pipe::Barrier => "barrier",
         })
     }
 }
@@ -194,11 +196,12 @@ impl Machine {
                 read_latency: STORE_READ_LATENCY + 2 * (instruction.words() - 1),
                 ..load(self.l1_latency)
             },
+            "BAR" => Cost::new(&[Pipe::Barrier], cycles_at(16), SHARED_LATENCY),
             "LDC" => Cost::new(&[], 0, CONSTANT_LATENCY),
             "LDGDEPBAR" => Cost::new(&[], 0, self.l2_latency),
             "BRA" | "BRX" | "JMP" | "CALL" | "RET" | "EXIT" | "BSSY" | "BSYNC" | "BREAK"
-            | "BMOV" | "B2R" | "BAR" | "DEPBAR" | "WARPSYNC" | "ENDCOLLECTIVE" | "YIELD"
-            | "NOP" | "S2R" | "S2UR" | "R2UR" => Cost::SLOT,
+            | "BMOV" | "B2R" | "DEPBAR" | "WARPSYNC" | "ENDCOLLECTIVE" | "YIELD" | "NOP"
+            | "S2R" | "S2UR" | "R2UR" => Cost::SLOT,
             // Hopper's tensor memory accelerator has its own unit.
             copy if copy.starts_with("UTMA") || copy.starts_with("UBLK") => return None,
             uniform if uniform.starts_with('U') || uniform == "VOTEU" => {
@@ -206,6 +209,13 @@ impl Machine {
             }
             _ => return None,
         })
+    }
+
+    /// Whether the model cannot say what an instruction costs. An atomic's cost depends on how many
+    /// threads want its address.
+    pub fn is_unrated(&self, instruction: &Instruction) -> bool {
+        matches!(instruction.mnemonic(), "ATOM" | "ATOMG" | "ATOMS" | "RED" | "REDG")
+            || self.cost(instruction, None).is_none()
     }
 
     /// From the shape in the opcode: `HMMA.16816` is 16 × 8 × 16 multiply-adds.

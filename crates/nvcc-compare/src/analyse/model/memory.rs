@@ -15,8 +15,8 @@ pub fn wavefronts(instruction: &Instruction, access: Option<&Access>) -> u32 {
     let words = instruction.words();
     let is_plain = matches!(instruction.mnemonic(), "LDS" | "STS" | "LDG" | "STG" | "LDGSTS");
     let Some(lanes) = access.filter(|_| is_plain) else { return words };
-    // Wide accesses are served a half or a quarter of the warp at a time. A shared load serves twice as many
-    // lanes at once if they come in pairs that read one address.
+    // Wide accesses are served a half or a quarter of the warp at a time. A shared load serves
+    // twice as many lanes at once if they come in pairs that read one address.
     let in_pairs = |apart: usize| (0..lanes.len()).all(|lane| lanes[lane] == lanes[lane ^ apart]);
     let is_merged = words > 1 && instruction.is("LDS") && (in_pairs(1) || in_pairs(2));
     let served = WARP_SIZE / words * if is_merged { 2 } else { 1 };

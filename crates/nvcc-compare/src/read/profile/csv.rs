@@ -131,7 +131,8 @@ fn records(text: &str, header: &Header) -> Result<Vec<(usize, StringRecord)>> {
         );
         ensure!(
             record.iter().skip(expected).all(str::is_empty),
-            "line {line}: the row has {found} fields, and the header only {expected}; quote values that hold the delimiter"
+            "line {line}: the row has {found} fields, and the header only {expected}; quote \
+             values that hold the delimiter"
         );
         records.push((line, record));
     }

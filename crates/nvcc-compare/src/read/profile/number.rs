@@ -31,7 +31,8 @@ pub fn parse(value: &str, mark: Option<char>, has_unit: bool) -> Result<Option<f
                 return Ok(Some(point));
             }
             bail!(
-                "{value:?} could be {point} or {comma}; write it with no thousands separator or with two decimals"
+                "{value:?} could be {point} or {comma}; write it with no thousands separator or \
+                 with two decimals"
             )
         }
         [Some(number), _] | [_, Some(number)] => Ok(Some(number)),

@@ -95,7 +95,7 @@ fn continues(above: &mut Row, line: &str, cells: Option<(&Cells, &Columns)>) -> 
     let Some((Cells { name, unit, value }, columns)) = cells else {
         // With the alignment lost, only a value that is plainly unfinished can be followed.
         let is_digits = regex!(r"^[\d,.]+$").is_match(line) && above.value.len() >= WRAPPED_WIDTH;
-        let is_rest = is_digits || is_open(&above.value);
+        let is_rest = is_digits || line.starts_with('(') || is_open(&above.value);
         above.value += if is_rest { line } else { "" };
         return is_rest;
     };

@@ -31,7 +31,7 @@ pub fn read(folder: &Path) -> Result<Vec<Launch>> {
     Ok(launches)
 }
 
-pub fn parse(trace: impl BufRead) -> Result<Vec<Launch>> {
+fn parse(trace: impl BufRead) -> Result<Vec<Launch>> {
     let (mut launches, mut is_whole) = (Vec::new(), false);
     let mut symbols = std::collections::HashSet::<Arc<str>>::new();
     for line in trace.lines() {

@@ -1,5 +1,8 @@
 //! The limits. One that cannot be checked is an error, never a pass.
 
+mod measured;
+mod modelled;
+mod question;
 mod resources;
 mod times;
 

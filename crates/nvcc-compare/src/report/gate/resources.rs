@@ -13,8 +13,7 @@ struct Usage {
 }
 
 pub fn check(report: &Report, limits: &Limits, verdict: &mut Verdict) {
-    let judged: Vec<_> =
-        report.toolchains.iter().filter(|toolchain| !toolchain.is_baseline).collect();
+    let judged: Vec<_> = report.toolchains.iter().filter(|toolchain| !toolchain.is_saved).collect();
     for kernel in &report.kernels {
         for figures in judged.iter().filter_map(|toolchain| kernel.under(&toolchain.name)) {
             let occupancy = figures.occupancy.as_ref().filter(|occupancy| occupancy.max_warps > 0);
