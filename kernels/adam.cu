@@ -70,7 +70,8 @@ INLINE void update(const Variables& variables, const Rule& rule, double learning
         u64 at = first + i * blockDim.x;
         if (at >= variable.count) continue;
         T divisor = sqrt(square[i] * to_mean_square) + T(rule.epsilon);
-        store(variable.values, at, variable.dtype, value[i] * kept - rate * to_mean * sum[i] / divisor);
+        T updated = value[i] * kept - rate * to_mean * sum[i] / divisor;
+        store(variable.values, at, variable.dtype, updated);
         sums[at] = sum[i];
         squares[at] = square[i];
     }

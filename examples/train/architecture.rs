@@ -111,8 +111,8 @@ impl FromStr for Architecture {
             }
             parse_layer(layer).ok_or(format!(
                 "a layer is {layer:?}, expected one like 256, 16c4s2, linear256, conv16k4s2, \
-                 conv1d_16k4s2, bn, norm, relu, prelu, max2, avg3s2, drop0.1 or res(conv16k3,relu), \
-                 with sizes from 1 to 65535"
+                 conv1d_16k4s2, bn, norm, relu, prelu, max2, avg3s2, drop0.1 or \
+                 res(conv16k3,relu), with sizes from 1 to 65535"
             ))
         });
         let layers = layers.collect::<Result<Vec<_>, _>>()?;

@@ -33,15 +33,17 @@ const TRAINING: [&str; 13] = [
 #[derive(Debug, Parser)]
 #[command(name = "train", allow_negative_numbers = true)]
 pub struct Cli {
-    /// A folder of MNIST-format or CIFAR-10 files, or DIR/NAME for one of several sets in DIR [default: the UCI handwritten digits]
+    /// A folder of MNIST-format or CIFAR-10 files, or DIR/NAME for one of several sets in DIR
+    /// [default: the UCI handwritten digits]
     #[arg(long, value_name = "DIR")]
     pub data: Option<PathBuf>,
-    /// The radius to certify, such as 0.1 or 8/255, with pixels in [0, 1] [default: 0.1, or the checkpoint's]
+    /// The radius to certify, such as 0.1 or 8/255, with pixels in [0, 1]
+    /// [default: 0.1, or the checkpoint's]
     #[arg(long, value_parser = fraction)]
     pub epsilon: Option<f64>,
-    /// Layers, joined by commas. Log-sum-exp: 256 (dense), 16c4s2 (16 channels, a 4×4 kernel, stride
-    /// 2). Ordinary: linear256, conv16k4s2, conv1d_16k4s2, bn, norm (bn with no learned scale), relu,
-    /// prelu, max2, avg3s2, drop0.1, res(LAYERS)
+    /// Layers, joined by commas. Log-sum-exp: 256 (dense), 16c4s2 (16 channels, a 4×4 kernel,
+    /// stride 2). Ordinary: linear256, conv16k4s2, conv1d_16k4s2, bn, norm (bn with no learned
+    /// scale), relu, prelu, max2, avg3s2, drop0.1, res(LAYERS)
     /// [default: 64,64, or 256,256 with --data]
     #[arg(long)]
     layers: Option<Architecture>,
@@ -55,7 +57,8 @@ pub struct Cli {
     #[arg(long, value_name = "N", default_value_t = Recipe::default().crop)]
     crop: usize,
     /// The share of training images to mirror from left to right
-    #[arg(long, value_name = "SHARE", value_parser = fraction, default_value_t = Recipe::default().flip)]
+    #[arg(long, value_name = "SHARE", value_parser = fraction)]
+    #[arg(default_value_t = Recipe::default().flip)]
     flip: f64,
     /// Images in each step
     #[arg(long, value_name = "N", default_value_t = Recipe::default().batch)]
@@ -64,7 +67,8 @@ pub struct Cli {
     #[arg(long, value_name = "FACTOR", default_value_t = Recipe::default().excess)]
     excess: f64,
     /// The share of the steps to take at a radius of 0, which then rises slowly at first
-    #[arg(long, value_name = "SHARE", value_parser = fraction, default_value_t = Recipe::default().warm_up)]
+    #[arg(long, value_name = "SHARE", value_parser = fraction)]
+    #[arg(default_value_t = Recipe::default().warm_up)]
     warm_up: f64,
     /// Decides the first weights, the order of the images and the attack's start
     #[arg(long, default_value_t = 0)]

@@ -86,7 +86,7 @@ impl Evaluator {
         Ok(report)
     }
 
-    /// Saves each image with its label, logits and certificate, for checking another implementation.
+    /// Saves each image with its label, logits and certificate, to check another implementation.
     pub fn export(&self, epsilon: f64, path: &Path) -> Result<()> {
         let mut columns: HashMap<_, Vec<_>> = HashMap::new();
         for (pixels, labels) in &self.batches {

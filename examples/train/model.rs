@@ -9,7 +9,7 @@ use candle_nn::{Activation, Conv1dConfig, Conv2dConfig, Init, Module, VarBuilder
 use crate::architecture::{Layer, Window};
 use crate::settings::Settings;
 
-/// At this example's high learning rate, smaller weights than the layers' own train a little better.
+/// At this example's high learning rate, weights smaller than the default train a little better.
 const LOGSUMEXP_WEIGHTS: Init = Init::Randn { mean: 0.0, stdev: 0.3 };
 const FIRST_LOGSUMEXP_RATE: f64 = 0.2;
 const LATER_LOGSUMEXP_RATE: f64 = 0.06;

@@ -201,7 +201,8 @@ impl Adam {
     /// let mut adam = Adam::new(vec![weight.clone()], AdamConfig::default())?;
     /// adam.backward_step(&weight.sqr()?)?;
     /// let [sum, squares, steps] = adam.state(&weight).unwrap();
-    /// assert_eq!((sum.to_scalar()?, squares.to_scalar()?, steps.to_scalar()?), (6f32, 36f32, 1u32));
+    /// assert_eq!([sum.to_scalar::<f32>()?, squares.to_scalar()?], [6., 36.]);
+    /// assert_eq!(steps.to_scalar::<u32>()?, 1);
     /// # Ok::<(), candle_core::Error>(())
     /// ```
     pub fn state(&self, variable: &Var) -> Option<[&Var; 3]> {

@@ -15,10 +15,10 @@ use crate::error::refuse;
 /// the box. The model runs with `train` off.
 ///
 /// ```
-/// use candle_core::{Device, Tensor};
+/// use candle_core::{DType, Device, Tensor};
 /// use candle_logsumexp_bound::{Interval, training::Pgd};
 ///
-/// let identity = candle_nn::Linear::new(Tensor::eye(2, candle_core::DType::F32, &Device::Cpu)?, None);
+/// let identity = candle_nn::Linear::new(Tensor::eye(2, DType::F32, &Device::Cpu)?, None);
 /// let x = Interval::around(&Tensor::new(&[[1f32, 0.]], &Device::Cpu)?, 0.75)?;
 /// let worst = Pgd::default().attack(&identity, &x, &Tensor::new(&[0u32], &Device::Cpu)?)?;
 /// assert_eq!(worst.to_vec2::<f32>()?, [[0.25, 0.75]]);

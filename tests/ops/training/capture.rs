@@ -51,7 +51,7 @@ fn host_work_is_refused_by_name() -> Result<()> {
     assert_not_captured(&device, "of the kernel `affine_f32` was", |[x]| x * f64::from(next()));
     // This copy goes round candle, whose own check would refuse it.
     let stream = device.as_cuda_device()?.cuda_stream();
-    assert_not_captured(&device, "host memory", |[x]| {
+    assert_not_captured(&device, "cannot be captured", |[x]| {
         stream.clone_htod(&[1f32]).map(|_| x.clone()).map_err(candle_core::Error::wrap)
     });
     let rows = wave(&[2, 2], 1, DType::F32, &device);
