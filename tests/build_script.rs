@@ -288,8 +288,11 @@ fn a_host_compiler_that_nvcc_rejects_is_refused_until_it_is_named() {
     let Some(nvcc) = installed(Compiler::Nvcc) else { return };
     let package = Package::new();
     let own = ("NVCC", text(nvcc.path()));
-    // It claims to be version 99, unless nvcc has been told not to check.
-    let future = r#"case "$*" in *NO_HOST_COMPILER_CHECK*) ;; *) set -- -U__GNUC__ -D__GNUC__=99 "$@" ;; esac
+    // It claims to be version 99 to CUDA's headers, unless they have been told not to check.
+    let future = r#"case "$*" in
+            *NO_HOST_COMPILER_CHECK*) ;;
+            *cuda_runtime.h*) set -- -U__GNUC__ -D__GNUC__=99 "$@" ;;
+        esac
         PATH=/usr/bin:/bin exec gcc "$@""#;
     let future = package.script("future/gcc", future);
     let path = format!("{}:/usr/bin:/bin", text(&package.path("future")));
