@@ -6,7 +6,7 @@ use candle_logsumexp_bound::cuda::variants;
 
 use super::*;
 
-/// Prints the figures of `docs/gpu-kernels.md` under `--nocapture`.
+/// Prints its counts under `--nocapture`.
 #[emulator_test]
 fn most_of_a_block_is_its_hot_loop_and_has_no_bank_conflicts() {
     let traced = Traced::open();
