@@ -116,3 +116,46 @@ impl Convolver {
         })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::problem::layers::Axis;
+    use crate::problem::untracked;
+
+    /// A GPU's own chunks are too large to emulate.
+    #[test]
+    fn small_chunks_give_the_results_of_one() -> Result<()> {
+        let axis = Axis { input: 4, kernel: 2, output: 3, stride: 2, padding: 1, dilation: 1 };
+        let p = Convolution {
+            batch: 7,
+            groups: 2,
+            inputs: 1,
+            outputs: 2,
+            axes: [axis; 2],
+            ends: 2,
+            slack: 0.,
+        };
+        let results = |device: &Device, chunk: Option<Chunk>| -> Result<Vec<f64>> {
+            // Small integers, whose sums are exact in any order.
+            let numbers = |dims: &[usize]| {
+                let values = (0..dims.iter().product()).map(|at: usize| (at * at % 11) as f64 - 5.);
+                Tensor::from_iter(values, device)?.reshape(dims)
+            };
+            let (x, weight, bias) =
+                (numbers(&[14, 2, 4, 4])?, numbers(&[4, 1, 2, 2])?, numbers(&[4])?);
+            let mut convolver = Convolver::new(p, x, weight, Some(bias));
+            convolver.chunk = chunk.unwrap_or(convolver.chunk);
+            let gradients = convolver.backward(&numbers(&[14, 4, 3, 3])?, [true; 3])?;
+            let all = gradients.into_iter().flatten().chain([convolver.forward()?]);
+            let all: Vec<_> =
+                all.zip([448, 16, 4, 504]).map(|(storage, len)| untracked(storage, len)).collect();
+            Tensor::cat(&all, 0)?.to_vec1()
+        };
+        let chunk = Chunk { first_sample: 0, slabs: 2, slab_samples: 2 };
+        for device in [Device::Cpu, Device::cuda_if_available(0)?] {
+            assert_eq!(results(&device, Some(chunk))?, results(&Device::Cpu, None)?);
+        }
+        Ok(())
+    }
+}

@@ -54,19 +54,14 @@ fn every_geometry_gives_candles_outputs() -> Result<()> {
     Ok(())
 }
 
-/// The whole batch takes two chunks, and each half takes one.
-fn assert_chunks_give_the_results_of_their_parts(
-    side: usize,
-    kernel: usize,
-    device: &Device,
-) -> Result<()> {
-    let variable = |dims: &[usize], seed| Var::from_tensor(&wave(dims, seed, DType::F64, device));
-    let [centre, weight, bias] = [
-        variable(&[7, 8, side, side], 0)?,
-        variable(&[2, 8, kernel, kernel], 1)?,
-        variable(&[2], 2)?,
-    ];
-    let config = Conv2dConfig { padding: kernel / 2, ..Default::default() };
+/// The whole batch takes several chunks on the CPU, and each half takes one.
+#[test]
+fn a_batch_of_several_chunks_gives_the_results_of_its_parts() -> Result<()> {
+    let variable =
+        |dims: &[usize], seed| Var::from_tensor(&wave(dims, seed, DType::F64, &Device::Cpu));
+    let [centre, weight, bias] =
+        [variable(&[7, 8, 30, 30], 0)?, variable(&[2, 8, 5, 5], 1)?, variable(&[2], 2)?];
+    let config = Conv2dConfig { padding: 2, ..Default::default() };
     let layer = Conv2d::new(weight.as_tensor().clone(), Some(bias.as_tensor().clone()), config);
     let results = |parts: usize| -> Result<Vec<f64>> {
         let upper = |x: &Tensor| {
@@ -80,19 +75,8 @@ fn assert_chunks_give_the_results_of_their_parts(
         let gradients = [&centre, &weight, &bias].map(|of| values(gradients.get(of).unwrap()));
         Ok([values(&y), gradients.concat()].concat())
     };
-    assert_near("outputs, then gradients", &results(1)?, &results(2)?, 1e-7);
+    assert_near("outputs, then gradients", &results(1)?, &results(2)?, 1e-9);
     Ok(())
-}
-
-#[test]
-fn the_cpu_takes_a_large_batch_in_chunks() -> Result<()> {
-    assert_chunks_give_the_results_of_their_parts(30, 5, &Device::Cpu)
-}
-
-#[cfg(feature = "cuda")]
-#[cuda_emulator_attributes::gpu_test]
-fn a_gpu_takes_a_large_batch_in_chunks() -> Result<()> {
-    assert_chunks_give_the_results_of_their_parts(120, 15, &Device::new_cuda(0)?)
 }
 
 #[test]
