@@ -153,6 +153,7 @@ pub fn units(subjects: &[Subject], row: &Row) -> (String, Vec<f64>) {
         // An inner loop can do more because its parent runs less. Then its work must agree.
         let agrees = |ratio: &f64| {
             is_entered_alike
+                || *ratio == 1.0
                 || base.workload.ratios(&region.workload).iter().any(|work| is_near(*work, *ratio))
         };
         let counted =

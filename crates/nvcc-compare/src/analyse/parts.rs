@@ -69,6 +69,10 @@ pub fn study_parts<'a>(subjects: &'a [Subject<'a>]) -> Vec<Studied<'a>> {
     for (index, (row, mut pass)) in rows.iter().zip(passes).enumerate() {
         pass.part.is_hot = index == hottest;
         let has_branches = pass.studies.iter().any(|study| !study.region.branches.is_empty());
+        if has_branches {
+            // Compilers differ in which branch is the longer, so these count over all the branches.
+            pass.part.results.iter_mut().for_each(|figures| figures.unrated.clear());
+        }
         let whole = has_branches.then(|| study(subjects, row, true));
         for mut studied in std::iter::once(pass).chain(whole) {
             discount_peeled_passes(&mut studied, row, &cycles);

@@ -271,3 +271,30 @@ fn label(toolchain: &Toolchain, all: &[Toolchain]) -> String {
         _ => format!("{version} ({})", toolchain.path().display()),
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn files(folder: &Path) -> BTreeSet<(PathBuf, Vec<u8>)> {
+        let within = |entry: fs::DirEntry| -> Vec<_> {
+            let (name, path) = (PathBuf::from(entry.file_name()), entry.path());
+            match fs::read(&path) {
+                Ok(bytes) => vec![(name, bytes)],
+                Err(_) => {
+                    files(&path).into_iter().map(|(own, bytes)| (name.join(own), bytes)).collect()
+                }
+            }
+        };
+        fs::read_dir(folder).unwrap().map(Result::unwrap).flat_map(within).collect()
+    }
+
+    /// Compiling them takes a minute, so that is left to `scripts/check-release`.
+    #[test]
+    fn every_file_of_the_crates_kernels_is_bundled() {
+        let scratch = tempfile::tempdir().unwrap();
+        let folder = unpack_bundled(scratch.path()).unwrap();
+        assert!(files(&folder) == files(&Path::new(env!("CARGO_MANIFEST_DIR")).join("kernels")));
+        assert!(!sources_in(&folder).unwrap().is_empty());
+    }
+}

@@ -139,17 +139,6 @@ fn a_hint_counts_terms_however_the_loop_is_unrolled() {
 }
 
 #[test]
-fn with_no_file_the_bundled_kernels_are_compared() {
-    let Some(all) = toolchains("all", false) else { return };
-    let release = all[0].version().to_string();
-    let report = json(&["-t", &release, "-k", "forward"]);
-    let terms = items(&report["kernels"]).iter().filter(|kernel| kernel["unit"] == "term");
-    let cycles: Vec<_> =
-        terms.map(|kernel| number(&kernel["results"][0]["model"]["cycles"])).collect();
-    assert!(!cycles.is_empty() && cycles.iter().all(|&cycles| cycles > 1.0), "{cycles:?}");
-}
-
-#[test]
 fn a_whole_program_is_compiled_by_the_toolchains_that_can() {
     let Some(all) = toolchains("all", true) else { return };
     let scratch = Scratch::new();

@@ -1,6 +1,7 @@
 //! `--run`, against a mock of the driver and of CUPTI. None of these times is a GPU's.
 #![cfg(target_os = "linux")]
 
+use std::fs;
 use std::process::Command;
 use std::sync::OnceLock;
 
@@ -55,7 +56,7 @@ fn each_size_is_timed_and_the_difference_explained() {
     ] {
         assert_says(overview, words);
     }
-    let report: Value = serde_json::from_slice(&std::fs::read(&saved).unwrap()).unwrap();
+    let report: Value = serde_json::from_slice(&fs::read(&saved).unwrap()).unwrap();
     let sizes = report["timings"]["kernels"].as_array().unwrap().iter().map(|timed| {
         let time = &timed["results"][0];
         format!(
@@ -126,20 +127,25 @@ fn what_goes_wrong_in_a_run_is_said() {
 }
 
 #[test]
-fn with_no_file_the_crates_benchmark_gives_the_times() {
-    use std::os::unix::fs::PermissionsExt;
-
+fn with_no_file_the_checkouts_benchmark_gives_the_times() {
     let Some(folder) = folder() else { return };
-    let scratch = Scratch::new();
-    let script = "#!/bin/sh\nwhile [ \"$1\" != --out ]; do shift; done\ncp measured.json \"$2\"";
-    let program = scratch.write("gpu", script);
-    std::fs::set_permissions(&program, std::fs::Permissions::from_mode(0o755)).unwrap();
+    let checkout = Scratch::new();
+    for folder in ["benches/gpu", "kernels"] {
+        fs::create_dir_all(checkout.path(folder)).unwrap();
+    }
+    checkout.write("benches/gpu/main.rs", "");
+    let source = format!("#define UNROLL 1\n#include <{FIXTURES}/hinted.cu>");
+    checkout.write("kernels/baseline.cu", source);
+    fs::copy(format!("{FIXTURES}/measured.json"), checkout.path("measured.json")).unwrap();
+    // With `sh` for Cargo, this is what `cargo bench` runs.
+    checkout.write("bench", "while [ \"$1\" != --out ]; do shift; done; cp measured.json \"$2\"");
+
     let release = newest_nvcc().unwrap().version().to_string();
-    let outcome = run_mocked(
-        folder,
-        &[("NVCC_COMPARE_BENCHMARK", &program)],
-        &["-t", &release, "-k", "forward"],
-    );
-    assert_eq!(outcome.status, 0, "{outcome:?}");
-    assert_says(&outcome.stdout, "forward 11.6 2.000 1.900 to 2.200");
+    let mut command = Command::new(env!("CARGO_BIN_EXE_nvcc-compare"));
+    command.args(["--run", "-t", &release]).env("LD_LIBRARY_PATH", folder).env("CARGO", "sh");
+    let output = command.current_dir(checkout.path("kernels")).output().unwrap();
+    assert!(output.status.success(), "{output:?}");
+    let text = String::from_utf8(output.stdout).unwrap();
+    assert_says(&text, "forward 11.6 2.000 1.900 to 2.200");
+    assert_says(&text, "series term 6.0");
 }
