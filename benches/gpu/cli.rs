@@ -60,6 +60,9 @@ pub struct Cli {
     /// Also time the peers, with this Python, which has PyTorch, Triton and JAX
     #[arg(long, value_name = "PYTHON")]
     pub peers: Option<PathBuf>,
+    /// Time the peers and no case, and add them to the results.json that --out may hold
+    #[arg(long, requires = "peers", conflicts_with_all = ["cases", "filter", "baseline", "published"])]
+    pub only_peers: bool,
     /// Let the peers compile, but time nothing until standard input ends
     #[arg(long)]
     pub wait: bool,
@@ -74,6 +77,7 @@ pub struct Cli {
 impl Cli {
     pub fn entries(&self, is_trial: bool) -> Result<Vec<Entry>> {
         let mut entries = match (&self.cases[..], is_trial) {
+            _ if self.only_peers => Vec::new(),
             ([], true) => sets::select(&sets::TRIAL)?,
             ([], false) => sets::select(&sets::NAMES)?,
             (cases, _) => sets::select(cases)?,

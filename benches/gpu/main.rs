@@ -96,11 +96,20 @@ impl Session {
             Some(instruments) => instruments.timer.card.clone(),
             None => unmeasured_card(&device)?,
         };
-        if is_real {
+        if is_real && !cli.only_peers {
             print::header(&card);
         }
         let (measurements, peers, yardsticks) = Default::default();
-        let results = Results { version: results::VERSION, card, measurements, peers, yardsticks };
+        let mut results =
+            Results { version: results::VERSION, card, measurements, peers, yardsticks };
+        let earlier = cli.out.join("results.json");
+        if cli.only_peers && earlier.exists() {
+            let read = || anyhow::Ok(serde_json::from_slice::<Results>(&fs::read(&earlier)?)?);
+            let earlier = read().with_context(|| earlier.display().to_string())?;
+            let (theirs, ours) = (&earlier.card.name, &results.card.name);
+            ensure!(theirs == ours, "--out holds the results of {theirs}, expected {ours}");
+            results = Results { peers: Vec::new(), ..earlier };
+        }
         Ok(Self { cli, device, contenders, instruments, results, failures: 0 })
     }
 
@@ -193,7 +202,7 @@ fn main() -> Result<()> {
 
     ensure!(session.failures == 0, "{} failed", session.failures);
     let note = if is_emulated { "; the emulator has no GPU times" } else { "" };
-    println!("{} cases agree with the CPU{note}", entries.len());
+    println!("all results agree{note}");
     println!("saved results.json and measured.json in {}", session.cli.out.display());
     Ok(())
 }
