@@ -4,6 +4,7 @@ use candle_core::{DType, Device, Result, Tensor, bail};
 
 /// An entry this large is a mask, and does not set the scale for the others.
 const HUGE: f64 = 1e30;
+const PEER_TOLERANCE: f64 = 1e-3;
 
 /// The check for another implementation, whose order of additions is its own.
 pub fn check(who: &str, actual: &[Tensor], expected: &[Tensor]) -> Result<()> {
@@ -11,8 +12,24 @@ pub fn check(who: &str, actual: &[Tensor], expected: &[Tensor]) -> Result<()> {
         bail!("{who} gave {} tensors, expected {}", actual.len(), expected.len());
     }
     actual.iter().zip(expected).enumerate().try_for_each(|(number, (actual, expected))| {
-        within(&format!("{who}, result {number}"), actual, expected, 1e-3, false)
+        if is_plainly_within(actual, expected, PEER_TOLERANCE)? {
+            return Ok(());
+        }
+        within(&format!("{who}, result {number}"), actual, expected, PEER_TOLERANCE, false)
     })
+}
+
+/// A quick test on `expected`'s device, which spares a large tensor that passes its download.
+fn is_plainly_within(actual: &Tensor, expected: &Tensor, tolerance: f64) -> Result<bool> {
+    if actual.elem_count() != expected.elem_count() {
+        return Ok(false);
+    }
+    let expected = expected.detach();
+    let actual = actual.detach().to_device(expected.device())?.reshape(expected.shape())?;
+    let scale =
+        expected.abs()?.max_keepdim(0)?.max_all()?.to_dtype(DType::F64)?.to_scalar::<f64>()?;
+    let is_close = (actual - expected)?.abs()?.le(tolerance * scale)?;
+    Ok(scale < HUGE && is_close.min_keepdim(0)?.min_all()?.to_scalar::<u8>()? == 1)
 }
 
 /// `tolerance` is relative to the largest expected entry. NaN passes only with `allow_nan`, and then
