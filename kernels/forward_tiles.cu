@@ -5,11 +5,10 @@
 //
 //   bounded   every |term / t| is known to be small. There is no shift, the bias becomes a factor,
 //             and some exponentials are polynomials.
-//   scaled    every |term / t| is moderate, so 1 / t can go into the weights. Each sum has a shift,
-//             guessed from the first terms; if a sum overflows, the warp raises its shifts and
-//             repeats the chunk.
-//   shifted   the same for any ordinary operands, with each term exact until its shift is taken
-//   off. scalar    infinite or huge operands, or NaN, a term at a time.
+//   scaled    every |term / t| is moderate. Each sum has a shift in units of term / t, guessed from
+//             the first terms. If a sum overflows, the warp raises its shifts and tries again.
+//   shifted   the same for any ordinary operands, with shifts in units of a term.
+//   scalar    infinite or huge operands, or NaN, a term at a time.
 //
 // A block that has left the bounded or the scaled path does not return to it.
 #include "common/forward_output.cuh"
@@ -43,7 +42,7 @@ template <class Traits> __host__ __device__ constexpr float hardware_exponential
 template <class Traits> struct Forward : ForwardStaging<Traits> {
     using Base = ForwardStaging<Traits>;
     using Base::chunk_length, Base::fetch, Base::own_column, Base::own_first_row,
-        Base::stage_unscaled, Base::stage_x, Base::total;
+        Base::stage_ordinary, Base::stage_x, Base::total;
     using Base::COLUMNS, Base::DEPTH, Base::ENDS, Base::FOURS, Base::ROWS, Base::ROWS_PER_FOUR,
         Base::SUMS, Base::THREADS;
     using Base::first, Base::last, Base::p, Base::shared, Base::thread, Base::tile;
@@ -74,7 +73,7 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
         };
         Fetched chunk;
         fetch(first, chunk);
-        for (; first < last && this->template stage_scaled<true>(chunk, stage_x(chunk));
+        for (; first < last && this->template stage_limited<true>(chunk, stage_x(chunk));
              first += DEPTH) {
             if (first + DEPTH < last) fetch(first + DEPTH, chunk);
             this->template for_each_term<2>(chunk_length(), [&](int k, float weight, float x,
@@ -95,13 +94,14 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
     INLINE bool raise_shifts(u32 count, bool scaled, T (&shifts)[SUMS]) {
         T peaks[SUMS];
 #pragma unroll
-        for (int k = 0; k < SUMS; ++k) peaks[k] = shifts[k];
+        for (int k = 0; k < SUMS; ++k) peaks[k] = -Limits<T>::MAX;
         this->template for_each_term<1>(count, [&](int k, T weight, T x, T bias) {
             peaks[k] = fmax(peaks[k], fma(weight, x, bias));
         });
         T largest_rise = 0, to_exponent = scaled ? 1 : scale();
 #pragma unroll
         for (int k = 0; k < SUMS; ++k) {
+            if (scaled) peaks[k] *= scale();
             largest_rise = fmax(largest_rise, peaks[k] - shifts[k]);
             // Catching up with the total too makes the next overflow less likely.
             if (sizeof(T) == 4 && scaled)
@@ -120,7 +120,7 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
         for (int k = 0; k < SUMS; ++k) sums[k] = 0;
         if (sizeof(T) == 4 && scaled) {
             this->template for_each_term<2>(count, [&](int k, T weight, T x, T bias) {
-                float exponent = fma(weight, x, bias) - shifts[k];
+                float exponent = fma(fma(weight, x, bias), scale(), -shifts[k]);
                 if (!is_polynomial(k, CLAMPED_POLYNOMIALS)) sums[k] += power_of_two(exponent);
                 else
                     sums[k] += polynomial_power_of_two(
@@ -173,12 +173,17 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
 
     // Adds the chunks that the bounded path left. `started` says that it added some.
     INLINE void add_other_chunks(bool started, T (&shifts)[SUMS]) {
-        // The scaled path's rounding is relative to the operands, and `outward` needs it relative
-        // to y.
-        bool scaled = may_scale() && !p.outward;
+        // `outward` keeps to the paths that docs/rounding.md covers.
+        bool scaled = may_scale() && !p.outward && ordinary_limit<T>(p) > 0;
+        // What a shift loses to rounding as its units change goes into its total.
         auto leave_scaled_path = [&] {
+            if (!started) return;
 #pragma unroll
-            for (int k = 0; k < SUMS; ++k) shifts[k] *= started ? fabs(temperature<T>(p)) : 1;
+            for (int k = 0; k < SUMS; ++k) {
+                T shift = shifts[k] * fabs(temperature<T>(p));
+                total(k) *= power_of_two(fma(-shift, scale(), shifts[k]));
+                shifts[k] = shift;
+            }
         };
         for (bool scan = true; first < last; first += DEPTH, started = true) {
             hide(thread);
@@ -187,9 +192,9 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
             fetch(first, chunk);
             __syncthreads();
             T x_peak = stage_x(chunk);
-            if (scaled && !(scaled = this->template stage_scaled<false>(chunk, x_peak)))
+            if (scaled && !(scaled = this->template stage_limited<false>(chunk, x_peak)))
                 leave_scaled_path();
-            bool ordinary = scaled || stage_unscaled(chunk, x_peak);
+            bool ordinary = scaled || stage_ordinary(chunk, x_peak);
             if (ordinary) scan = add_shifted_chunk(scan, scaled, shifts);
             else add_scalar_chunk(shifts);
         }

@@ -9,8 +9,8 @@
 constexpr float BOUND = 88;
 // A bias / t under this masks its term on the bounded path, whatever w·x is.
 constexpr float MASKING = -3 * BOUND;
-// The largest |term / t| on the scaled path, which keeps its shares summing to 1.
-constexpr float SCALED_BOUND = 1024;
+// The largest |term / t| on the scaled path. Beyond it, a float is too coarse to be its shift.
+constexpr float SCALED_BOUND = 0x1p20f;
 // A guess at the largest |x|, which saves most blocks from finding it.
 constexpr float FIRST_X_LIMIT = 4;
 
@@ -200,18 +200,20 @@ template <class Traits> struct ForwardStaging {
         return peak;
     }
 
-    // Stages the parameters over t, and returns whether the whole chunk fits the bounded path, or
+    // Stages the parameters, and returns whether the whole chunk fits the bounded path, or
     // else the scaled one. `x_limit` has slack, so that the block seldom has to find its largest
     // |x|.
-    template <bool BOUNDED> INLINE bool stage_scaled(const Fetched& chunk, float x_peak) {
-        stage_parameters<BOUNDED>(chunk, inverse_temperature<T>(p));
+    template <bool BOUNDED> INLINE bool stage_limited(const Fetched& chunk, float x_peak) {
+        stage_parameters<BOUNDED>(chunk, BOUNDED              ? inverse_temperature<T>(p)
+                                         : is_soft_minimum(p) ? -1
+                                                              : 1);
         if (__syncthreads_and(x_peak <= x_limit & weights_fit<BOUNDED>(chunk))) return true;
         x_limit = block_peak(x_peak) * 1.125f;
         return __syncthreads_and(weights_fit<BOUNDED>(chunk));
     }
 
     // Stages the mirrored parameters, and returns whether the whole chunk is ordinary.
-    INLINE bool stage_unscaled(const Fetched& chunk, T x_peak) {
+    INLINE bool stage_ordinary(const Fetched& chunk, T x_peak) {
         T limit = ordinary_limit<T>(p), sign = is_soft_minimum(p) ? -1 : 1;
         stage_parameters<false>(chunk, sign);
         bool ordinary = x_peak <= limit;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use candle_core::DType;
-use candle_logsumexp_bound::cuda::{TileKernel, Variant, tile_kernels, variants};
+use candle_logsumexp_bound::cuda::{TileKernel, Variant, default_variant, tile_kernels, variants};
 
 use super::*;
 
@@ -49,8 +49,15 @@ fn run_every_kernel(backend: &Backend, variant: Variant) {
     }
 }
 
+/// The sanitizers run this one, which spares them the driver's compiler.
 #[test]
-fn every_kernel_of_each_variant_is_right_from_its_cubin_and_from_its_ptx() {
+fn every_kernel_of_the_default_variant_is_right() {
+    let backend = cuda_backends().pop().unwrap();
+    run_every_kernel(&backend, default_variant(&backend.device).unwrap());
+}
+
+#[test]
+fn each_variant_is_right_from_its_cubin_and_from_its_ptx() {
     let traced = Traced::if_emulated();
     let device = traced.as_ref().map_or_else(|| Device::new_cuda(0).unwrap(), |t| t.device.clone());
     for variant in variants().iter().flat_map(|variant| [*variant, variant.via_ptx()]) {
@@ -80,6 +87,29 @@ fn each_row_of_the_table_is_right_past_its_edges_and_through_a_window() {
         }
         let ordered = Backend { options: backend.options.deterministic(true), ..backend };
         assert_matches_reference(&window.case().with_special_values(number as u64), &ordered);
+    }
+}
+
+/// Each pass picks its own path, and both must round a term alike.
+#[test]
+fn shares_sum_to_one_across_the_paths_limits() {
+    let backend = backends().pop().unwrap().forcing("tiles");
+    for (seed, reach) in [20.0, 70.0, 85.0, 150.0, 700.0, 5e3, 9e5, 3e6].into_iter().enumerate() {
+        for (inputs, temperature) in [(4, 0.01), (40, -0.3)] {
+            let size = reach * f64::abs(temperature);
+            let (seed, scales) = (seed as u64, [1.0, 0.0, 0.8 * size, 0.2 * size]);
+            let mut case =
+                Recipe { temperature, scales, seed, ..Recipe::dense(1, inputs, 60) }.case();
+            case.incoming = [vec![1.0; 60], vec![0.0; 60]];
+            let grad_bias = case.run(&backend).gradients[3].take().unwrap();
+            let sums: Vec<f64> = grad_bias.chunks(inputs).map(|row| row.iter().sum()).collect();
+            assert_close(
+                &format!("reach {reach}, t = {temperature}"),
+                &sums,
+                &[1.0; 60],
+                &[1e-5; 60],
+            );
+        }
     }
 }
 

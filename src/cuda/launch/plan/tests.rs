@@ -44,16 +44,22 @@ fn grids(problem: &Problem, sm_count: usize) -> [(usize, Option<usize>); 2] {
 }
 
 #[test]
-fn on_large_shapes_padding_and_idle_sms_waste_under_a_tenth() {
-    let shapes =
-        [[512, 5120, 5120, 1], [512, 1152, 128, 256], [512, 32768, 512, 1], [700, 3000, 900, 1]];
-    for (shape, sm_count) in shapes.into_iter().flat_map(|shape| [40, 82, 132].map(|n| (shape, n)))
+fn on_large_shapes_padding_and_idle_sms_waste_little() {
+    // The last is off the tiles' edges on every axis, so padding alone takes up to 15%.
+    let shapes = [
+        ([512, 5120, 5120, 1], 0.9),
+        ([512, 1152, 128, 256], 0.9),
+        ([512, 32768, 512, 1], 0.9),
+        ([700, 3000, 900, 1], 0.8),
+    ];
+    for ((shape, least), sm_count) in
+        shapes.into_iter().flat_map(|of| [40, 82, 132].map(|n| (of, n)))
     {
         for deterministic in [false, true] {
             for (blocks, terms) in grids(&problem(shape, deterministic), sm_count) {
                 let room = blocks.next_multiple_of(sm_count) * terms.expect("a tile kernel");
                 let used = shape.iter().product::<usize>() as f64 / room as f64;
-                assert!((0.9..=1.0).contains(&used), "{shape:?} uses {used} of {sm_count} SMs");
+                assert!((least..=1.0).contains(&used), "{shape:?} uses {used} of {sm_count} SMs");
             }
         }
     }
