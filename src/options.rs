@@ -65,7 +65,7 @@ impl Options {
     /// With `true`, the default, the result is right for any input.
     ///
     /// `false` lets a kernel skip the shift that keeps the exponentials in range, and is valid only
-    /// while every `|term / t|` is under 60. The CPU kernels get their shift for free and keep it.
+    /// while every `|term / t|` is under 60. Today's kernels gain nothing from it.
     #[must_use]
     pub fn stable(self, stable: bool) -> Self {
         Self { stable, ..self }
