@@ -5,12 +5,19 @@ use std::path::Path;
 
 use super::{Result, about, write};
 
-/// Wraps `kernels/NAME.def` in a call of the macro `NAME_def!`, as `NAME.def.rs`. The macros are in
-/// `src/cuda/launch/`.
+/// Wraps each `kernels/NAME.def` in a call of the macro that reads it, as `NAME.def.rs`.
 pub fn wrap(kernels: &Path, out_dir: &Path) -> Result<()> {
-    ["table", "arguments"].into_iter().try_for_each(|name| {
-        let path = kernels.join(format!("{name}.def"));
+    for entry in fs::read_dir(kernels).map_err(about(kernels))? {
+        let entry = entry.map_err(about(kernels))?;
+        let (path, name) = (entry.path(), entry.file_name());
+        let (name, reader) = match name.to_str() {
+            Some(name @ "table.def") => (name, "table_def"),
+            // Editors keep lock files with names like `.#arguments.def`.
+            Some(name) if name.ends_with(".def") && !name.starts_with('.') => (name, "arguments"),
+            _ => continue,
+        };
         let text = fs::read_to_string(&path).map_err(about(&path))?;
-        write(&out_dir.join(format!("{name}.def.rs")), format!("{name}_def! {{\n{text}}}\n"))
-    })
+        write(&out_dir.join(format!("{name}.rs")), format!("{reader}! {{\n{text}}}\n"))?;
+    }
+    Ok(())
 }

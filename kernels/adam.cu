@@ -1,35 +1,15 @@
 // One step of Adam, in place, for many variables in one launch.
 #include "common/numbers.cuh"
 
-constexpr int MAX_VARIABLES = 32;
+#include "adam_arguments.def"
+
+constexpr int MAX_VARIABLES = sizeof(Variables) / sizeof(Variable);
 constexpr int ELEMENTS_PER_THREAD = 4;
-
-struct Variable {
-    void* values;
-    const void* gradient;
-    void *sum, *squares;
-    u32* steps;
-    u64 count;
-    double factor;
-    // The variables take the grid's blocks in order. Unused entries start past the last block.
-    u32 first_block;
-    DType dtype;
-};
-
-struct Variables {
-    Variable at[MAX_VARIABLES];
-};
-
-// The logarithms give 1 - beta^t without cancellation.
-struct Rule {
-    double betas[2], log_betas[2];
-    double epsilon, weight_decay;
-};
 
 // A launch of its own, because every block of the update reads the count.
 extern "C" __global__ void adam_count_steps(Variables variables, u32 count) {
     if (threadIdx.x >= count) return;
-    u32* steps = variables.at[threadIdx.x].steps;
+    u32* steps = static_cast<u32*>(variables.at[threadIdx.x].steps);
     if (*steps != 0xffffffff) ++*steps;
 }
 
@@ -42,7 +22,7 @@ INLINE void update(const Variables& variables, const Rule& rule, double learning
         index += variables.at[next].first_block <= blockIdx.x;
     }
     const Variable variable = variables.at[index];
-    T *sums = static_cast<T*>(variable.sum), *squares = static_cast<T*>(variable.squares);
+    T *sums = static_cast<T*>(variable.sums[0]), *squares = static_cast<T*>(variable.sums[1]);
     u64 first = u64(blockIdx.x - variable.first_block) * blockDim.x * ELEMENTS_PER_THREAD;
     first += threadIdx.x;
 
@@ -60,7 +40,7 @@ INLINE void update(const Variables& variables, const Rule& rule, double learning
         }
     });
 
-    T step = *variable.steps;
+    T step = *static_cast<const u32*>(variable.steps);
     T to_mean = T(rule.betas[0] - 1) / expm1(step * T(rule.log_betas[0]));
     T to_mean_square = T(rule.betas[1] - 1) / expm1(step * T(rule.log_betas[1]));
     T rate = T(learning_rate * variable.factor) * (scale ? *scale : 1.0f);

@@ -4,11 +4,7 @@
 // positions. With two ends, the first half is for centres and the second for radii.
 #include "common/layers.cuh"
 
-struct Convolution {
-    double slack;
-    layers::Axis rows, columns;
-    u32 batch, groups, inputs, outputs, ends, first_sample, slabs, slab_samples;
-
+struct Convolution : ConvolutionArguments {
     INLINE u32 taps() const { return rows.kernel * columns.kernel; }
     INLINE u32 terms() const { return inputs * taps(); }
     INLINE u32 pixels() const { return rows.input * columns.input; }
@@ -52,11 +48,11 @@ INLINE void gather(const Convolution& p, const T* x, bool finite_only, T* patche
     u32 image = (((p.first_sample + sample) * p.groups + group) * p.inputs + channel) * p.pixels();
     u32 uppers = (p.ends - 1) * p.input_len(), radii = p.matrices_len(p.terms());
     for (u32 tap_y = 0; tap_y < p.rows.kernel; ++tap_y) {
-        u32 row = p.rows.source(out_y, tap_y);
+        u32 row = source_of(p.rows, out_y, tap_y);
         bool row_inside = sample < p.samples() && row < p.rows.input;
 #pragma unroll 4
         for (u32 tap_x = 0; tap_x < p.columns.kernel; ++tap_x, to += p.slab_columns()) {
-            u32 column = p.columns.source(out_x, tap_x);
+            u32 column = source_of(p.columns, out_x, tap_x);
             u32 at = image + row * p.columns.input + column;
             bool inside = row_inside && column < p.columns.input;
             T lower = inside ? __ldg(x + at) : T(0), upper = inside ? __ldg(x + uppers + at) : T(0);
@@ -83,8 +79,9 @@ INLINE T term_by_term(const Convolution& p, const T* images, const T* weights, T
 #pragma unroll 1
     for (u32 term = 0; term < p.terms(); ++term) {
         u32 channel = term;
-        u32 column = p.columns.source(position % p.columns.output, take(channel, p.columns.kernel));
-        u32 row = p.rows.source(position / p.columns.output, take(channel, p.rows.kernel));
+        u32 column =
+            source_of(p.columns, position % p.columns.output, take(channel, p.columns.kernel));
+        u32 row = source_of(p.rows, position / p.columns.output, take(channel, p.rows.kernel));
         u32 at = channel * p.pixels() + row * p.columns.input + column;
         bool inside = row < p.rows.input && column < p.columns.input;
         T lower = inside ? images[at] : T(0), upper = inside ? images[p.input_len() + at] : T(0);
@@ -149,14 +146,14 @@ template <class T> INLINE void gather_backward(const Convolution& p, const T* pa
     const T* first_tap = patches + p.run_start(p.terms(), group, channel * p.taps(), sample);
     u32 radii = (p.ends - 1) * p.matrices_len(p.terms());
     T centre = 0, radius = 0;
-    u32 left = p.columns.first_window(column), right = p.columns.end_window(column);
+    u32 left = first_window(p.columns, column), right = end_window(p.columns, column);
 #pragma unroll 1
-    for (u32 out_y = p.rows.first_window(row); out_y < p.rows.end_window(row); ++out_y) {
-        u32 tap_y = p.rows.tap(out_y, row);
+    for (u32 out_y = first_window(p.rows, row); out_y < end_window(p.rows, row); ++out_y) {
+        u32 tap_y = tap_of(p.rows, out_y, row);
         if (tap_y == p.rows.kernel) continue;
 #pragma unroll 2
         for (u32 out_x = left; out_x < right; ++out_x) {
-            u32 tap_x = p.columns.tap(out_x, column);
+            u32 tap_x = tap_of(p.columns, out_x, column);
             u32 at = (tap_y * p.columns.kernel + tap_x) * p.slab_columns();
             at += out_y * p.columns.output + out_x;
             centre += tap_x < p.columns.kernel ? __ldg(first_tap + at) : T(0);

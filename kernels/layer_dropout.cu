@@ -1,11 +1,7 @@
 // Dropout's mask, by the formula in src/problem/layers.rs.
 #include "common/layers.cuh"
 
-struct Mask {
-    u64 seed;
-    double scale;
-    u32 len, threshold;
-};
+using Mask = MaskArguments;
 
 namespace layers {
 

@@ -1,13 +1,7 @@
 // A classifier's worst-case logits. The weights' differences are never stored.
 #include "common/layers.cuh"
 
-struct Margins {
-    const void *x, *weight, *bias, *labels; // the bias may be null
-    double slack;
-    u32 batch, classes, features, ends;
-    u32 label_bytes, label_stride;
-    u64 largest_label; // read as unsigned; a negative one is larger
-
+struct Margins : MarginsArguments {
     // `classes` for a label that is out of range.
     INLINE u32 label(u32 sample) const {
         u64 at = u64(sample) * label_stride, bits;

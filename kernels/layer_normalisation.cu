@@ -5,12 +5,7 @@
 // launch. Sums are in f64 and in a fixed order.
 #include "common/layers.cuh"
 
-struct Normalisation {
-    const void *x, *mean, *variance, *weight, *bias; // the last three may be null
-    double momentum, eps, slack;
-    u32 batch, channels, positions, ends, parts, lanes, slices;
-    u32 flags;
-};
+using Normalisation = NormalisationArguments;
 
 namespace layers {
 

@@ -1,17 +1,14 @@
 // Max and average pooling, without padding or dilation.
 #include "common/layers.cuh"
 
-struct Pooling {
-    layers::Axis rows, columns;
-    u32 planes, maximum;
-
+struct Pooling : PoolingArguments {
     INLINE u32 pixels() const { return rows.input * columns.input; }
     INLINE u32 positions() const { return rows.output * columns.output; }
     INLINE u32 taps() const { return rows.kernel * columns.kernel; }
 
     INLINE u32 pixel(u32 out_y, u32 out_x, u32 tap) const {
-        u32 row = rows.source(out_y, tap / columns.kernel);
-        return row * columns.input + columns.source(out_x, tap % columns.kernel);
+        u32 row = layers::source_of(rows, out_y, tap / columns.kernel);
+        return row * columns.input + layers::source_of(columns, out_x, tap % columns.kernel);
     }
 };
 
@@ -52,10 +49,10 @@ INLINE void pool_backward(const Pooling& p, const T* x, const T* grad, T* grad_x
     u32 index = thread_index(), plane = index, pixel = index % p.pixels();
     u32 column = take(plane, p.columns.input), row = take(plane, p.rows.input);
     if (plane >= p.planes) return;
-    u32 left = p.columns.first_window(column), right = p.columns.end_window(column);
+    u32 left = first_window(p.columns, column), right = end_window(p.columns, column);
     T sum = 0;
 #pragma unroll 1
-    for (u32 out_y = p.rows.first_window(row); out_y < p.rows.end_window(row); ++out_y) {
+    for (u32 out_y = first_window(p.rows, row); out_y < end_window(p.rows, row); ++out_y) {
 #pragma unroll 1
         for (u32 out_x = left; out_x < right; ++out_x) {
             if (p.maximum && winner(p, x + plane * p.pixels(), out_y, out_x) != pixel) continue;

@@ -4,6 +4,8 @@
 
 #include "numbers.cuh"
 
+#include "../layer_arguments.def"
+
 // Defines the kernels `name_f32` and `name_f64`, which call `name<T>` with their parameters.
 #define LAYER_KERNEL(name, parameters, arguments)                                                  \
     namespace name##_float {                                                                       \
@@ -33,27 +35,26 @@ INLINE u32 take(u32& index, u32 size) {
     return coordinate;
 }
 
-// One axis of a sliding window.
-struct Axis {
-    u32 input, kernel, output, stride, padding, dilation;
+// The input that a tap of an output reads. In the padding it is `input` or more, by wrapping.
+INLINE u32 source_of(const AxisArguments& axis, u32 out, u32 tap) {
+    return out * axis.stride + tap * axis.dilation - axis.padding;
+}
 
-    // The input that a tap of an output reads. In the padding it is `input` or more, by wrapping.
-    INLINE u32 source(u32 out, u32 tap) const { return out * stride + tap * dilation - padding; }
+// The outputs whose windows span an input are those from `first_window` to before `end_window`.
+INLINE u32 first_window(const AxisArguments& axis, u32 in) {
+    u32 span = (axis.kernel - 1) * axis.dilation + 1;
+    return in + axis.padding < span ? 0 : (in + axis.padding - span) / axis.stride + 1;
+}
+INLINE u32 end_window(const AxisArguments& axis, u32 in) {
+    return min((in + axis.padding) / axis.stride + 1, axis.output);
+}
 
-    // The outputs whose windows span an input are those from `first_window` to before `end_window`.
-    INLINE u32 first_window(u32 in) const {
-        u32 span = (kernel - 1) * dilation + 1;
-        return in + padding < span ? 0 : (in + padding - span) / stride + 1;
-    }
-    INLINE u32 end_window(u32 in) const { return min((in + padding) / stride + 1, output); }
-
-    // The tap of such an output that reads the input; `kernel` if it falls between two.
-    INLINE u32 tap(u32 out, u32 in) const {
-        u32 offset = in + padding - out * stride;
-        if (dilation == 1) return offset;
-        return offset % dilation == 0 ? offset / dilation : kernel;
-    }
-};
+// The tap of such an output that reads the input; `kernel` if it falls between two.
+INLINE u32 tap_of(const AxisArguments& axis, u32 out, u32 in) {
+    u32 offset = in + axis.padding - out * axis.stride;
+    if (axis.dilation == 1) return offset;
+    return offset % axis.dilation == 0 ? offset / axis.dilation : axis.kernel;
+}
 
 template <class T> INLINE T unless_infinite(T x) { return is_infinite(x) ? T(0) : x; }
 

@@ -8,6 +8,8 @@ using u32 = unsigned int;
 using u64 = unsigned long long;
 using f32 = float;
 using f64 = double;
+using Source = const void*;
+using Target = void*;
 
 enum class DType : u32 { F32, F64, F16, BF16 };
 

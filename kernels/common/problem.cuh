@@ -3,9 +3,6 @@
 #include "hint.cuh"
 #include "numbers.cuh"
 
-using Source = const void*;
-using Target = void*;
-
 #include "../arguments.def"
 
 constexpr u32 WHOLE_WARP = 0xffffffff;

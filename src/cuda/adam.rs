@@ -5,29 +5,11 @@ use candle_core::{DType, Result, Tensor};
 use super::driver::{Address, Grid, Kernel, Stream, arguments, dtype_code};
 use crate::problem::adam::{self, Slot};
 
-const MAX_VARIABLES: usize = 32;
+const MAX_VARIABLES: usize = size_of::<Variables>() / size_of::<Variable>();
 const THREADS: usize = 256;
 const ELEMENTS_PER_BLOCK: usize = 4 * THREADS;
 
-arguments! {
-    /// One variable, its gradient and its state.
-    Variable {
-        values: Address,
-        gradient: Address,
-        sums: [Address; 2],
-        steps: Address,
-        count: u64,
-        factor: f64,
-        first_block: u32,
-        dtype: u32,
-    }
-
-    /// Those of one launch.
-    Variables { at: [Variable; MAX_VARIABLES] }
-
-    /// What they share.
-    Rule { betas: [f64; 2], log_betas: [f64; 2], epsilon: f64, weight_decay: f64 }
-}
+include!(concat!(env!("OUT_DIR"), "/adam_arguments.def.rs"));
 
 type Update = Kernel<(Variables, Rule, f64, Address)>;
 

@@ -78,25 +78,44 @@ tuples! {
     (A 0, B 1, C 2, D 3, E 4, F 5, G 6, H 7)
 }
 
-/// Declares structs of numbers with C's layout, which kernels take by value.
+/// The Rust type of a field in an `arguments.def` file.
+macro_rules! field_type {
+    (Source) => {
+        $crate::cuda::driver::Address
+    };
+    (Target) => {
+        $crate::cuda::driver::Address
+    };
+    (DType) => {
+        u32
+    };
+    ($type:ident) => {
+        $type
+    };
+    ($type:ident, $len:literal) => {
+        [$crate::cuda::driver::field_type!($type); $len]
+    };
+}
+
+/// Declares the structs that kernels take by value, from their C text in an `arguments.def` file.
 ///
 /// Padding must be written out as fields, so that every byte of an argument is defined.
 macro_rules! arguments {
-    ($(
-        $(#[$doc:meta])* $visibility:vis $name:ident {
-            $($(#[$field_doc:meta])* $field:ident: $type:ty),+ $(,)?
-        }
-    )+) => {$(
-        $(#[$doc])*
+    ($(struct $name:ident { $($type:ident $($field:ident $([$len:literal])?),+;)+ };)+) => {$(
         #[derive(Clone, Copy, Debug, Default)]
         #[repr(C)]
-        $visibility struct $name { $($(#[$field_doc])* pub $field: $type),+ }
+        pub(super) struct $name {
+            $($(pub $field: $crate::cuda::driver::field_type!($type $(, $len)?),)+)+
+        }
 
-        const _: () = assert!(size_of::<$name>() == 0 $(+ size_of::<$type>())+, "implicit padding");
+        const _: () = {
+            let fields = 0 $($(+ size_of::<$crate::cuda::driver::field_type!($type $(, $len)?)>())+)+;
+            assert!(size_of::<$name>() == fields, "implicit padding");
+        };
 
         // SAFETY: plain numbers in C's layout.
         unsafe impl cudarc::driver::DeviceRepr for $name {}
     )+};
 }
 
-pub(crate) use arguments;
+pub(crate) use {arguments, field_type};

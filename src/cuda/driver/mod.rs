@@ -15,6 +15,6 @@ mod tests;
 
 pub use code::{Code, LoadError, default_variant};
 pub(crate) use dtype::dtype_code;
-pub(crate) use kernel::{Address, Grid, Kernel, arguments};
+pub(crate) use kernel::{Address, Grid, Kernel, arguments, field_type};
 pub(crate) use memory::{Borrows, Contents};
 pub(crate) use stream::Stream;

@@ -3,26 +3,9 @@
 //!
 //! Every count is a `u32`, which holds any that [`Problem`](crate::problem::Problem) accepts.
 
-use crate::cuda::driver::{Address, arguments};
+use candle_core::DType;
 
-type Source = Address;
-type Target = Address;
-type DType = u32;
-
-macro_rules! field_type {
-    ($type:ident) => {
-        $type
-    };
-    ($type:ident, $len:literal) => {
-        [$type; $len]
-    };
-}
-
-macro_rules! arguments_def {
-    ($(struct $name:ident { $($type:ident $($field:ident $([$len:literal])?),+;)+ };)+) => {
-        arguments! {$(pub(super) $name { $($($field: field_type!($type $(, $len)?)),+),+ })+}
-    };
-}
+use crate::cuda::driver::arguments;
 
 include!(concat!(env!("OUT_DIR"), "/arguments.def.rs"));
 
@@ -36,19 +19,9 @@ impl Divisor {
     }
 }
 
-/// The kernels' `enum class DType`.
-pub(super) fn dtype_code(dtype: candle_core::DType) -> DType {
-    match dtype {
-        candle_core::DType::F64 => 1,
-        candle_core::DType::F16 => 2,
-        candle_core::DType::BF16 => 3,
-        _ => 0,
-    }
-}
-
 /// The type that the kernels compute in for tensors of `dtype`.
-pub(super) fn computed_in(dtype: candle_core::DType) -> candle_core::DType {
-    if dtype == candle_core::DType::F64 { dtype } else { candle_core::DType::F32 }
+pub(super) fn computed_in(dtype: DType) -> DType {
+    if dtype == DType::F64 { dtype } else { DType::F32 }
 }
 
 #[cfg(test)]

@@ -2,9 +2,9 @@
 
 use candle_core::{Layout, Result, Storage, Tensor};
 
-use super::arguments::{self, Divisor, dtype_code};
+use super::arguments::{self, Divisor};
 use super::kernels::{COPY, THREADS};
-use crate::cuda::driver::{Borrows, Contents, Grid, Stream};
+use crate::cuda::driver::{Borrows, Contents, Grid, Stream, dtype_code};
 use crate::problem::{Operands, Problem, Window, untracked};
 
 /// The kernels' first argument, which is valid for as long as `borrows` lives.

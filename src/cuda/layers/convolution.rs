@@ -2,21 +2,12 @@
 
 use candle_core::{Result, Storage, Tensor};
 
-use super::{AxisArguments, kernel, read_optional, threads};
-use crate::cuda::driver::{Stream, arguments};
+use super::{ConvolutionArguments, kernel, read_optional, threads};
+use crate::cuda::driver::Stream;
 use crate::problem::layers::{Chunk, Convolution};
 
-arguments! {
-    Arguments {
-        slack: f64,
-        rows: AxisArguments, columns: AxisArguments,
-        batch: u32, groups: u32, inputs: u32, outputs: u32, ends: u32,
-        first_sample: u32, slabs: u32, slab_samples: u32,
-    }
-}
-
-fn describe(p: &Convolution, chunk: &Chunk) -> Arguments {
-    Arguments {
+fn describe(p: &Convolution, chunk: &Chunk) -> ConvolutionArguments {
+    ConvolutionArguments {
         slack: p.slack,
         rows: p.axes[0].into(),
         columns: p.axes[1].into(),

@@ -2,27 +2,17 @@
 
 use candle_core::{DType, Result, Storage, Tensor};
 
-use super::{WARP_LANES, blocks, kernel, read_optional, threads};
-use crate::cuda::driver::{Address, Borrows, Stream, arguments};
+use super::{MarginsArguments, WARP_LANES, blocks, kernel, read_optional, threads};
+use crate::cuda::driver::{Borrows, Stream};
 use crate::problem::layers::{Head, Margins};
 
 /// The features that a block of `margin_parameters` takes.
 const FEATURE_LANES: usize = 8;
 
-arguments! {
-    Arguments {
-        x: Address, weight: Address, bias: Address, labels: Address,
-        slack: f64,
-        batch: u32, classes: u32, features: u32, ends: u32,
-        label_bytes: u32, label_stride: u32,
-        largest_label: u64,
-    }
-}
-
-fn describe(borrows: &Borrows, p: &Margins, head: &Head) -> Result<Arguments> {
+fn describe(borrows: &Borrows, p: &Margins, head: &Head) -> Result<MarginsArguments> {
     // The kernels read a label as unsigned. Only a negative i16 is small enough to pass for a class.
     let largest = if head.labels.dtype() == DType::I16 { i16::MAX as usize } else { usize::MAX };
-    Ok(Arguments {
+    Ok(MarginsArguments {
         x: borrows.read_tensor(&head.x)?,
         weight: borrows.read_tensor(&head.weight)?,
         bias: read_optional(borrows, head.bias.as_ref())?,

@@ -33,10 +33,7 @@ macro_rules! kernel {
 }
 use kernel;
 
-arguments! {
-    /// The twin of [`Axis`].
-    AxisArguments { input: u32, kernel: u32, output: u32, stride: u32, padding: u32, dilation: u32 }
-}
+include!(concat!(env!("OUT_DIR"), "/layer_arguments.def.rs"));
 
 impl From<Axis> for AxisArguments {
     fn from(axis: Axis) -> Self {

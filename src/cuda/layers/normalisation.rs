@@ -2,8 +2,8 @@
 
 use candle_core::{DType, Result, Storage, Tensor};
 
-use super::{BLOCK, blocks, kernel, read_optional};
-use crate::cuda::driver::{Address, Borrows, Contents, Grid, Stream, arguments};
+use super::{BLOCK, NormalisationArguments, blocks, kernel, read_optional};
+use crate::cuda::driver::{Borrows, Contents, Grid, Stream};
 use crate::problem::layers::{ChannelParameters, Normalisation};
 
 /// With fewer positions than this, a block takes this many channels, to read whole sectors.
@@ -15,15 +15,6 @@ const MOST_BLOCKS: usize = 4096;
 
 const TRAINING: u32 = 1;
 const RELU: u32 = 2;
-
-arguments! {
-    Arguments {
-        x: Address, mean: Address, variance: Address, weight: Address, bias: Address,
-        momentum: f64, eps: f64, slack: f64,
-        batch: u32, channels: u32, positions: u32, ends: u32, parts: u32, lanes: u32, slices: u32,
-        flags: u32,
-    }
-}
 
 /// How the channels' elements are shared among blocks.
 struct Plan {
@@ -54,8 +45,8 @@ impl Plan {
         x: &Tensor,
         p: &Normalisation,
         parameters: &ChannelParameters,
-    ) -> Result<Arguments> {
-        Ok(Arguments {
+    ) -> Result<NormalisationArguments> {
+        Ok(NormalisationArguments {
             x: borrows.read_tensor(x)?,
             mean: borrows.read_tensor(&parameters.mean)?,
             variance: read_optional(borrows, parameters.variance.as_ref())?,

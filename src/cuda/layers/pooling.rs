@@ -2,17 +2,13 @@
 
 use candle_core::{Result, Storage, Tensor};
 
-use super::{AxisArguments, kernel, threads};
-use crate::cuda::driver::{Stream, arguments};
+use super::{AxisArguments, PoolingArguments, kernel, threads};
+use crate::cuda::driver::Stream;
 use crate::problem::layers::Pooling;
 
-arguments! {
-    Arguments { rows: AxisArguments, columns: AxisArguments, planes: u32, maximum: u32 }
-}
-
-fn describe(p: &Pooling) -> Arguments {
+fn describe(p: &Pooling) -> PoolingArguments {
     let [rows, columns] = p.axes.map(AxisArguments::from);
-    Arguments { rows, columns, planes: p.planes as u32, maximum: p.maximum.into() }
+    PoolingArguments { rows, columns, planes: p.planes as u32, maximum: p.maximum.into() }
 }
 
 pub(crate) fn forward(x: &Tensor, p: &Pooling, y: &mut Storage) -> Result<()> {
