@@ -62,10 +62,12 @@ fn command(nvcc: &Path, job: &Job, scratch: &Path) -> Result<Command, Error> {
 
     let mut command = Command::new(nvcc);
     command.arg(&stub).args(job.arguments().into_iter().map(escape_commas)).env("TMPDIR", scratch);
-    if let Some(host_compiler) = env::var_os("NVCC_CCBIN").filter(|name| !name.is_empty()) {
+    match env::var_os("NVCC_CCBIN").filter(|name| !name.is_empty()) {
         // As in candle, naming a host compiler overrides nvcc's check of its version.
-        command.arg("-allow-unsupported-compiler").arg("-ccbin").arg(host_compiler);
-    }
+        Some(compiler) => command.arg("-allow-unsupported-compiler").arg("-ccbin").arg(compiler),
+        // Recent releases read the variable too, and would try to run an empty name.
+        None => command.env_remove("NVCC_CCBIN"),
+    };
     Ok(command)
 }
 
