@@ -190,8 +190,7 @@ pub unsafe extern "C" fn cuGetProcAddress(
     _flags: u64,
 ) -> Status {
     untraced("cuGetProcAddress", || {
-        let newest =
-            device::current().map_or(release, |device| device.settings.driver_version as i32);
+        let newest = device::current().map_or(release, |device| device.settings.driver_version);
         ensure!(release <= newest, InvalidValue, "release {release} is newer than the driver");
         // SAFETY: the driver API asks its caller for a C string.
         let found = match unsafe { CStr::from_ptr(symbol) }.to_bytes() {
