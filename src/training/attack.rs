@@ -7,6 +7,7 @@ use rand::{Rng, SeedableRng};
 
 use crate::Interval;
 use crate::error::refuse;
+use crate::problem::unravel;
 
 /// Projected gradient descent: searches a box for a point that a model misclassifies.
 ///
@@ -56,8 +57,9 @@ impl Pgd {
     /// met, starting from a random one. A NaN logit counts as the lowest margin of all.
     ///
     /// # Errors
-    /// Unless `labels` are integers `[B]` and the model returns `[B, K]`. A label outside `0..K` is
-    /// an error on the CPU. On a GPU, where looking would block, its sample stays at the start.
+    /// Unless `labels` are integers `[B]` and the model returns `[B, K]`. An infinite box, or a label
+    /// outside `0..K`, is an error on the CPU. On a GPU, where looking would block, the first gives
+    /// meaningless points and the second leaves its sample at the start.
     pub fn attack(
         &self,
         model: &(impl ModuleT + ?Sized),
@@ -99,6 +101,7 @@ impl Pgd {
             return Ok(lower);
         }
         let width = (&upper - &lower)?;
+        check_bounded(&width)?;
         let mut each_sample = vec![1; lower.rank()];
         each_sample[0] = lower.dim(0)?;
 
@@ -122,6 +125,20 @@ impl Pgd {
         }
         Ok(worst)
     }
+}
+
+fn check_bounded(width: &Tensor) -> Result<()> {
+    if !width.device().is_cpu() {
+        return Ok(());
+    }
+    let widths = width.flatten_all()?.to_dtype(DType::F64)?.to_vec1::<f64>()?;
+    if let Some(at) = widths.iter().position(|width| width.is_infinite()) {
+        refuse!(
+            "x has an infinite width at {:?}, expected a finite box to attack",
+            unravel(at, width.dims())
+        );
+    }
+    Ok(())
 }
 
 pub(super) fn check_labels(x: &Tensor, labels: &Tensor) -> Result<()> {

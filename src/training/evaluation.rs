@@ -14,7 +14,7 @@ use crate::nn::Classifier;
 /// Halvings of the search for a radius.
 const BISECTIONS: usize = 16;
 
-/// Counts of samples. For a sound model, `certified ≤ attacked ≤ clean ≤ samples`.
+/// Counts of samples. With none `broken`, `certified ≤ attacked ≤ clean ≤ samples`.
 ///
 /// ```
 /// # use candle_logsumexp_bound::training::Accuracy;
@@ -33,7 +33,8 @@ pub struct Accuracy {
     pub attacked: usize,
     /// Those with a certificate, rounded outward.
     pub certified: usize,
-    /// Those certified but not among the attacked ones. Anything but 0 means an unsound layer.
+    /// Those certified but not among the attacked ones. Anything but 0 means an unsound layer, unless
+    /// a margin is so small that the logits' own rounding hides it, as it can in f16 and bf16.
     pub broken: usize,
 }
 

@@ -64,5 +64,7 @@ fn bad_arguments_are_named() -> Result<()> {
         pgd.attack_from(&model, &x, &labels(&[0, 1]), model.weight()),
         "start is F32 [3, 6]",
     );
+    let half_open = Interval::new(x.lower().clone(), (x.upper() + INF)?)?;
+    assert_refused(pgd.attack(&model, &half_open, &labels(&[0, 1])), "infinite width at [0, 0]");
     Ok(())
 }
