@@ -1,25 +1,29 @@
 //! The CPU back end: one generic source for every instruction set. `docs/cpu.md` has the design.
 
 pub(crate) mod adam;
-mod avx512;
 mod backward;
 mod block;
 mod call;
 mod exp2;
+mod extent;
 mod forward;
 mod halves;
 mod im2col;
 pub(crate) mod layers;
 mod matrix;
 mod memory;
+mod planes;
 mod real;
 mod runs;
+mod short_row;
 mod simd;
 mod sink;
 mod source;
+mod tap;
 mod tiling;
 mod two_pass;
 mod vector;
+mod x86;
 
 use candle_core::{DType, Result, Storage, Tensor, WithDType};
 
@@ -132,48 +136,74 @@ impl<P: Pass> WithIsa for Launch<'_, P> {
 #[cfg(test)]
 mod tests {
     use candle_core::Device;
+    use candle_nn::Conv2dConfig;
 
     use super::*;
     use crate::Options;
     use crate::problem::untracked;
 
     /// The output and the four gradients, flattened, as `isa` computes them.
-    fn results<S: pulp::Simd>(isa: S, operands: &Operands) -> Result<Vec<f32>> {
-        let problem = Problem::new(operands, &Options::default())?;
+    fn results<S: pulp::Simd>(isa: S, problem: &Problem, operands: &Operands) -> Result<Vec<f32>> {
         with_arguments(operands, |arguments| {
-            let call = Call::<Singles<S>>::new(isa, &problem, arguments);
+            let call = Call::<Singles<S>>::new(isa, problem, arguments);
             let Forward { output, saved } = ForwardPass { keep: true }.run(&call)?;
-            let output = untracked(output, problem.output_shape(operands));
-            let needs = Needs { input: true, weights: true };
-            let all =
-                BackwardPass { saved: &saved.unwrap(), grad: &output.sin()?, needs }.run(&call)?;
+            let output = untracked(output, 2 * problem.output_len());
+            let (grad, needs) = (wave(output.dims(), 0.3)?, Needs { input: true, weights: true });
+            let all = BackwardPass { saved: &saved.unwrap(), grad: &grad, needs }.run(&call)?;
             let (x, weight) = (operands.lower.elem_count(), operands.weight.elem_count());
             let gradients =
                 [(all.lower, x), (all.upper, x), (all.weight, weight), (all.bias, weight)];
             let gradients = gradients.map(|(storage, len)| untracked(storage.unwrap(), len));
-            Tensor::cat(&[&[output.flatten_all()?], &gradients[..]].concat(), 0)?.to_vec1()
+            Tensor::cat(&[&[output], &gradients[..]].concat(), 0)?.to_vec1()
         })
     }
 
-    /// Runs AVX-512's tile sizes on machines that lack it.
+    fn wave(shape: &[usize], step: f64) -> Result<Tensor> {
+        let count = shape.iter().product::<usize>() as f32;
+        Tensor::arange(0.0, count, &Device::Cpu)?.affine(step, 1.0)?.sin()?.reshape(shape)
+    }
+
+    fn operands(x: &[usize], weight: &[usize]) -> Result<Operands> {
+        let (lower, bias) = (wave(x, 0.7)?, wave(weight, 2.9)?);
+        Ok(Operands { upper: Some((&lower + 0.2)?), lower, weight: wave(weight, 1.3)?, bias })
+    }
+
+    /// Runs AVX-512's tile sizes and its table of powers on machines that lack it.
+    fn assert_sixteen_lanes_agree_with_four(problem: &Problem, operands: &Operands) -> Result<()> {
+        let narrow = results(pulp::Scalar128b, problem, operands)?;
+        for (&wide, narrow) in results(pulp::Scalar512b, problem, operands)?.iter().zip(narrow) {
+            let is_near = (wide - narrow).abs() <= 1e-4 * narrow.abs().max(1.0);
+            assert!(wide == narrow || is_near, "{wide} and {narrow} in {problem:?}");
+        }
+        Ok(())
+    }
+
     #[test]
     fn sixteen_lanes_agree_with_four() -> Result<()> {
-        for (batch, inputs, positions) in
-            [(1, 300, 1), (16, 257, 1), (33, 130, 1), (2, 9, 290), (70, 5, 7)]
-        {
-            let wave = |shape: &[usize], step: f64| {
-                let count = shape.iter().product::<usize>() as f32;
-                Tensor::arange(0.0, count, &Device::Cpu)?.affine(step, 1.0)?.sin()?.reshape(shape)
-            };
-            let lower = wave(&[batch, inputs, positions], 0.7)?;
-            let (weight, bias) = (wave(&[6, inputs], 1.3)?, wave(&[6, inputs], 2.9)?);
-            let operands = Operands { upper: Some((&lower + 0.2)?), lower, weight, bias };
-            let narrow = results(pulp::Scalar128b, &operands)?;
-            for (wide, narrow) in results(pulp::Scalar512b, &operands)?.iter().zip(narrow) {
-                assert!(
-                    (wide - narrow).abs() <= 1e-4 * narrow.abs().max(1.0),
-                    "{wide} and {narrow}"
-                );
+        for x in [[1, 300, 1], [16, 257, 1], [33, 130, 1], [2, 9, 290], [70, 5, 7]] {
+            let operands = operands(&x, &[6, x[1]])?;
+            let problem = Problem::new(&operands, &Options::default())?;
+            assert_sixteen_lanes_agree_with_four(&problem, &operands)?;
+        }
+        Ok(())
+    }
+
+    #[test]
+    fn sixteen_lanes_agree_with_four_over_planes() -> Result<()> {
+        let plain = operands(&[2, 3, 37, 35], &[6, 1, 3, 3])?;
+        let infinite_at = |values: &Tensor, above: f64, sign: f64| {
+            let infinity = values.zeros_like()?.affine(0.0, sign * f64::INFINITY)?;
+            wave(values.dims(), 0.9)?.gt(above)?.where_cond(&infinity, values)
+        };
+        let masked = Operands { bias: infinite_at(&plain.bias, 0.5, -1.0)?, ..plain.clone() };
+        let unbounded = Operands { lower: infinite_at(&plain.lower, 0.9, -1.0)?, ..masked.clone() };
+        for operands in [plain, masked, unbounded] {
+            for (stride, temperature) in [(1, 1.0), (2, 0.3), (1, 0.01)] {
+                let config = Conv2dConfig { stride, padding: 1, groups: 3, ..Default::default() };
+                let options = Options::default().temperature(temperature);
+                let problem = Problem::convolution(&operands, &config, &options)?;
+                assert!(planes::Planes::new::<Singles<pulp::Scalar512b>>(&problem).is_some());
+                assert_sixteen_lanes_agree_with_four(&problem, &operands)?;
             }
         }
         Ok(())

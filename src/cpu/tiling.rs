@@ -16,7 +16,7 @@ use crate::problem::Problem;
 /// must fit L1.
 const BLOCK_BYTES: usize = 2048;
 
-/// With this few weights in a group, as in a depthwise layer, a block does little arithmetic, so it is
+/// With this few weights in a group, a block does little arithmetic, so it is
 /// longer to amortise its fixed costs.
 const LIGHT_WEIGHTS: usize = 32;
 const LIGHT_BLOCK_BYTES: usize = 8192;

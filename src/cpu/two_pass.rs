@@ -6,9 +6,10 @@
 use num_traits::Float;
 
 use super::call::Call;
-use super::exp2::{Exp2, Reduced};
+use super::exp2::{Exp2, Reduced, log2_mantissa};
 use super::real::Real;
 use super::vector::Vector;
+use crate::Options;
 
 #[derive(Clone, Copy)]
 pub(super) struct TwoPass<V: Vector> {
@@ -17,6 +18,7 @@ pub(super) struct TwoPass<V: Vector> {
     pub sign: V,
     /// `2 / t`.
     double_scale: V,
+    temperature: f64,
     outward: bool,
 }
 
@@ -28,7 +30,8 @@ impl<V: Vector> TwoPass<V> {
     pub fn new(call: &Call<V>) -> Self {
         let (isa, scale) = (call.isa, call.scale);
         let (sign, double_scale) = (V::splat(isa, scale.signum()), V::splat(isa, scale + scale));
-        Self { isa, sign, double_scale, outward: call.problem.options.outward }
+        let Options { temperature, outward, .. } = call.problem.options;
+        Self { isa, sign, double_scale, temperature, outward }
     }
 
     /// `weight · x + bias` for bound `side`, where 0 · ∞ is 0 and an infinite bias is the term.
@@ -51,7 +54,7 @@ impl<V: Vector> TwoPass<V> {
 
     /// With `outward`, a finite number that overflowed must not carry a bound past the truth.
     #[inline(always)]
-    pub fn without_inward_overflow(self, value: V, side: usize) -> V {
+    fn without_inward_overflow(self, value: V, side: usize) -> V {
         let [least, most] = [V::Real::min_value(), V::Real::max_value()];
         let (least, most) = (V::splat(self.isa, least), V::splat(self.isa, most));
         match (self.outward, side) {
@@ -88,6 +91,23 @@ impl<V: Vector> TwoPass<V> {
         } else {
             exp2.add_to::<false>(sum, z)
         }
+    }
+
+    /// Bound `side` of an output, from its sum of powers. A peak that is not finite is the output.
+    #[inline(always)]
+    pub fn output(self, peak: V, sum: V, side: usize) -> V {
+        let (isa, zero) = (self.isa, V::constant(self.isa, 0.0));
+        let (exponent, mantissa) = sum.split();
+        let logarithm = exponent + log2_mantissa(isa, mantissa);
+        let output = V::constant(isa, self.temperature).fused(logarithm, peak);
+        (peak * zero).if_equal(zero, self.without_inward_overflow(output, side), peak)
+    }
+
+    /// The sum as backward takes it; see [`Call::saved_row`].
+    #[inline(always)]
+    pub fn saved_sum(self, peak: V, sum: V) -> V {
+        let zero = V::constant(self.isa, 0.0);
+        (peak * zero).if_equal(zero, zero - sum, peak.if_equal(peak, zero, peak))
     }
 }
 

@@ -4,8 +4,8 @@ use std::ops::{Add, Div, Mul, Sub};
 
 use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
 
-use super::avx512::{look_up, sixteenths_remainder, unzip};
 use super::real::Real;
+use super::x86::{look_up, sixteenths_remainder, unzip};
 
 /// Four vectors that the kernels work on together, so that their latencies overlap.
 pub(super) type Tile<V> = [V; 4];

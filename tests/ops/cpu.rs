@@ -27,21 +27,72 @@ fn convolutions_that_span_blocks_chunks_and_tiles() {
     let recipes = [
         // Several blocks to an image, which end in mid-row, and several chunks of inputs.
         convolution([2, 9, 2], [19, 15], [3, 3], [1, 1, 1]),
-        Recipe { point: true, ..convolution([2, 5, 1], [23, 25], [3, 3], [1, 2, 2]) },
+        Recipe { point: true, ..convolution([2, 5, 9], [23, 25], [3, 3], [1, 2, 2]) },
         // One channel is more than a chunk.
         convolution([1, 2, 2], [14, 31], [9, 9], [1, 0, 1]),
-        // Depthwise, with rows longer than a tile.
-        Recipe { groups: 2, ..convolution([2, 1, 1], [31, 37], [3, 3], [1, 1, 1]) },
-        Recipe { groups: 2, ..convolution([3, 1, 2], [9, 71], [3, 3], [2, 1, 1]) },
-        Recipe { dtype: DType::F64, ..convolution([2, 2, 2], [7, 64], [2, 4], [2, 1, 1]) },
-        Recipe { dtype: DType::BF16, ..convolution([2, 2, 2], [7, 40], [1, 1], [2, 0, 1]) },
+        // Rows longer than a tile.
+        Recipe { groups: 2, ..convolution([2, 1, 9], [31, 37], [3, 3], [1, 1, 1]) },
+        Recipe { groups: 2, ..convolution([3, 1, 9], [9, 71], [3, 3], [2, 1, 1]) },
+        Recipe { dtype: DType::F64, ..convolution([2, 2, 9], [7, 64], [2, 4], [2, 1, 1]) },
+        Recipe { dtype: DType::BF16, ..convolution([2, 2, 9], [7, 40], [1, 1], [2, 0, 1]) },
         // Many images to a block, and enough rows for compensated sums.
         convolution([70, 1, 3], [2, 3], [3, 3], [1, 1, 1]),
         convolution([2, 1, 131], [3, 4], [2, 2], [1, 0, 1]),
         // The gaps between rows are wider than the rows.
-        convolution([1, 1, 2], [20, 3], [3, 5], [1, 4, 2]),
+        convolution([1, 1, 9], [20, 3], [3, 5], [1, 4, 2]),
     ];
     assert_all_match(&recipes.each_ref().map(Recipe::case));
+}
+
+#[test]
+fn planar_convolutions_that_span_planes_strips_and_slabs() {
+    let depthwise = |batch, image, kernel, steps| Recipe {
+        groups: 2,
+        ..convolution([batch, 1, 1], image, kernel, steps)
+    };
+    let recipes = [
+        // Several spans, which end in mid-row.
+        depthwise(2, [47, 51], [3, 3], [1, 1, 1]),
+        Recipe { temperature: -0.3, ..depthwise(1, [70, 75], [5, 3], [2, 2, 1]) },
+        // Kernel rows that share a plane one, two and three apart, and none that do.
+        depthwise(1, [30, 29], [4, 2], [2, 3, 2]),
+        depthwise(1, [41, 40], [5, 2], [4, 0, 2]),
+        Recipe { point: true, ..depthwise(1, [40, 33], [7, 2], [3, 4, 2]) },
+        depthwise(1, [40, 41], [2, 3], [5, 1, 1]),
+        // The longest row; a halo longer than a span; one row.
+        Recipe { masked: 0.3, ..depthwise(1, [15, 16], [8, 8], [1, 3, 1]) },
+        depthwise(1, [6, 700], [3, 1], [1, 0, 1]),
+        Recipe { dtype: DType::F16, ..depthwise(1, [1, 1100], [1, 5], [1, 0, 1]) },
+        // Several slabs of several samples, and several channels in and out of a group.
+        Recipe { groups: 2, ..convolution([50, 2, 3], [7, 7], [3, 3], [1, 1, 1]) },
+        convolution([16, 3, 9], [16, 17], [3, 3], [1, 1, 1]),
+        // The gaps between rows are wider than the rows.
+        Recipe { dtype: DType::F64, ..depthwise(1, [20, 3], [3, 5], [1, 4, 2]) },
+        // Sums near both ends of the single pass's range, and past it.
+        Recipe { scales: [7.0, 0.2, 7.5, 30.0], ..depthwise(2, [20, 20], [3, 3], [1, 1, 1]) },
+        Recipe { temperature: 0.01, ..depthwise(2, [20, 20], [3, 3], [1, 1, 1]) },
+    ];
+    let cases = recipes.each_ref().map(Recipe::case);
+    assert_all_match(&cases);
+    for seed in 0..4 {
+        assert_all_match(&cases.clone().map(|case| case.with_special_values(seed)));
+    }
+}
+
+/// A planar sum may be as large as 2^120, so dividing a tiny gradient by it first would give 0.
+#[test]
+fn planar_gradients_keep_their_accuracy_at_any_scale() {
+    let row = [55.0, 55.0, 1.0, 0.0].map(|value| vec![value; 9]);
+    let at_scale = |scale: f64| {
+        let incoming = [vec![scale], vec![0.0]];
+        Case { incoming, ..Case::row(DType::F32, row.clone()) }.at_each_pixel(8)
+    };
+    for backend in cpu_backends() {
+        for scale in [2f64.powi(-100), 2f64.powi(100)] {
+            let grad_bias = at_scale(scale).run(&backend).gradients[3].take().unwrap();
+            assert_close(&backend.name, &grad_bias, &[scale / 9.0; 9], &[1e-6 * scale; 9]);
+        }
+    }
 }
 
 #[test]

@@ -14,21 +14,23 @@ fn constant(bias: f64) -> Term {
 }
 
 /// Runs `terms` alone and among masked ones at the start, middle and end of a long row, and also
-/// mirrored to a negative temperature, and repeated to fill tiles.
+/// mirrored to a negative temperature, and repeated to fill tiles or an image.
 /// Checks the bounds, and the bias gradient of the lower bound.
 fn check(dtypes: &[DType], terms: &[Term], bounds: [f64; 2], grad_bias: &[f64]) {
-    let alone = [(0, 0, 1), (0, 297, 1), (126, 171, 1), (297, 0, 1)];
-    let tiled = [(0, 37, 16), (37, 0, 16)].map(|at| (&dtypes[0], at));
+    type Spread = fn(Case, usize) -> Case;
+    let (repeated, image): (Spread, Spread) = (Case::repeated, Case::at_each_pixel);
+    let alone = [(0, 0), (0, 297), (126, 171), (297, 0)].map(|masked| (masked, repeated, 1));
+    let tiled = [((0, 37), repeated, 16), ((37, 0), repeated, 16), ((3, 4), image, 8)];
+    let tiled = tiled.map(|at| (&dtypes[0], at));
     for backend in backends() {
-        for (&dtype, (before, after, side)) in
+        for (&dtype, ((before, after), spread, side)) in
             dtypes.iter().flat_map(|dtype| alone.map(|at| (dtype, at))).chain(tiled)
         {
             let masked = |count| vec![[-1.0, 2.0, 0.75, -INF]; count];
             let row = [masked(before), terms.to_vec(), masked(after)].concat();
             let case =
                 Case::row(dtype, [0, 1, 2, 3].map(|k| row.iter().map(|term| term[k]).collect()));
-            let expected_grad =
-                [&vec![0.0; before], grad_bias, &vec![0.0; after]].concat().repeat(side);
+            let row_grad = [&vec![0.0; before], grad_bias, &vec![0.0; after]].concat();
 
             let negate = |values: &[f64]| values.iter().map(|value| -value).collect();
             let mirrored = Case {
@@ -41,7 +43,9 @@ fn check(dtypes: &[DType], terms: &[Term], bounds: [f64; 2], grad_bias: &[f64]) 
             for (case, bounds) in [(case, bounds), (mirrored, [-bounds[1], -bounds[0]])] {
                 let what =
                     format!("{}, {dtype:?}, t = {}, at {before}", backend.name, case.temperature);
-                let outcome = assert_matches_reference(&case.repeated(side), &backend);
+                let case = spread(case, side);
+                let expected_grad = row_grad.repeat(case.channels_out);
+                let outcome = assert_matches_reference(&case, &backend);
                 let bounds = bounds.map(|bound| vec![bound; side * side]).concat();
                 let tolerances: Vec<f64> = bounds.iter().map(|bound| 1e-6 * bound.abs()).collect();
                 assert_close(

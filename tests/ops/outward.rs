@@ -3,6 +3,7 @@
 use candle_core::DType;
 use proptest::prelude::*;
 
+use crate::cpu::convolution;
 use crate::support::*;
 
 /// `weight · x + bias` as an unevaluated sum of two numbers.
@@ -33,6 +34,7 @@ fn excess(case: &Case, y: usize, side: usize, bound: f64) -> Option<f64> {
 fn assert_encloses_tightly(case: &Case, backend: &Backend) {
     let case = Case { outward: true, point: false, ..case.clone() }.forward_only();
     let bounds = case.run(backend).bounds;
+    let case = case.window.map(|window| window.unfold(&case).0).unwrap_or(case);
     let (relative, last_place) = match case.dtype {
         DType::F64 => (1e-12, 0.0),
         DType::F32 => (1e-4, 0.0),
@@ -58,6 +60,11 @@ fn assert_encloses_tightly(case: &Case, backend: &Backend) {
 #[test]
 fn bounds_enclose_the_exact_ones_tightly() {
     for_all(recipes(), |recipe, backend| assert_encloses_tightly(&recipe.case(), backend));
+}
+
+#[test]
+fn the_bounds_of_convolutions_enclose_the_exact_ones_tightly() {
+    for_all(convolutions(), |recipe, backend| assert_encloses_tightly(&recipe.case(), backend));
 }
 
 #[test]
@@ -91,7 +98,8 @@ fn bounds_hold_for_huge_and_tiny_values() {
         for (x, weight, temperature) in extremes {
             for dtype in [DType::F32, DType::F64, DType::BF16] {
                 let scales = [x, x / 8.0, weight, x * weight];
-                for shape in [Recipe::dense(5, 7, 3), Recipe::dense(17, 9, 16)] {
+                let depthwise = convolution([1, 1, 1], [6, 7], [3, 3], [1, 1, 1]);
+                for shape in [Recipe::dense(5, 7, 3), Recipe::dense(17, 9, 16), depthwise] {
                     let recipe = Recipe { dtype, temperature, scales, ..shape };
                     assert_encloses_tightly(&recipe.case(), &backend);
                 }
@@ -144,8 +152,10 @@ fn assert_encloses_overflowing_terms(backend: &Backend) {
                 let t = case.temperature;
                 let powers = case.lower.iter().map(|x| (x / t * case.weight[0]).exp2());
                 let exact = powers.sum::<f64>().log2() * t.signum();
-                let [lower, upper] = case.repeated(side).forward_only().run(backend).bounds;
-                for (lower, upper) in lower.iter().zip(upper) {
+                let runs = [case.clone().repeated(side), case.at_each_pixel(6)]
+                    .map(|case| case.forward_only().run(backend).bounds);
+                for (lower, upper) in runs.iter().flat_map(|[lower, upper]| lower.iter().zip(upper))
+                {
                     assert!(
                         lower / t.abs() <= exact && exact <= upper / t.abs(),
                         "{}, {dtype:?}, w = {weight}, t = {t:e}, I = {inputs}: \

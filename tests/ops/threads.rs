@@ -22,6 +22,7 @@ fn cpu_results_are_bit_identical_for_any_thread_count() {
         Recipe { temperature: 1e-7, ..Recipe::dense(300, 40, 20) },
         convolution([5, 16, 3], [17, 18], [3, 3], [1, 1, 1]),
         Recipe { groups: 6, ..convolution([9, 1, 1], [40, 41], [3, 3], [2, 1, 1]) },
+        convolution([16, 3, 9], [35, 33], [3, 3], [1, 1, 1]),
     ];
     for backend in cpu_backends() {
         for case in recipes.iter().map(Recipe::case) {

@@ -88,6 +88,9 @@ impl<V: Vector> Band<'_, V> {
             Self::kernel::<1, false, true, true, true>
         } else if const { size_of::<V::Stored>() == 64 } {
             self.kernel_for::<4>(needs)
+        } else if const { size_of::<V::Stored>() == 32 } {
+            // AVX2 has only 16 registers.
+            self.kernel_for::<1>(needs)
         } else {
             self.kernel_for::<2>(needs)
         };

@@ -9,7 +9,7 @@ use candle_core::Result;
 use num_traits::{Float, Zero};
 
 use super::band::{BAND, Band, CHUNK, Row, Totals};
-use super::{Pass, gains, horizontal};
+use super::{MOST_PARTIAL_SUMS, Pass, gains, horizontal};
 use crate::cpu::block::{Block, Channels, Strides};
 use crate::cpu::call::Call;
 use crate::cpu::im2col;
@@ -19,8 +19,6 @@ use crate::cpu::simd::vectorised;
 use crate::cpu::tiling::{balanced, nth_piece, pieces};
 use crate::cpu::vector::Vector;
 
-/// The most weights in all slabs' parts together.
-const MOST_PARTIAL_SUMS: usize = 1 << 19;
 /// A task takes more than a chunk of inputs while it has at most this many weights, for L2's sake.
 const TASK_WEIGHTS: usize = 1 << 14;
 /// The most rows for which a task makes its own gains.

@@ -9,16 +9,21 @@ mod flow;
 mod gains;
 mod gradient;
 mod horizontal;
+mod planar;
 mod rows;
 
 use candle_core::Result;
 
 use super::call::Call;
+use super::planes::Planes;
 use super::sink::Sink;
 use super::source::Source;
 use super::vector::Vector;
 use crate::problem::{Gradients, Needs};
 use gradient::Gradient;
+
+/// The most weights in all slabs' parts together.
+const MOST_PARTIAL_SUMS: usize = 1 << 19;
 
 /// What every task of a backward pass reads and writes.
 struct Pass<'a, V: Vector> {
@@ -41,10 +46,12 @@ pub(super) fn run<V: Vector>(
 ) -> Result<Gradients> {
     let problem = call.problem;
     let has_terms = problem.output_len() > 0 && problem.inputs > 0;
-    let (x_parts, row_parts) = match (has_terms, call.runs_along_rows()) {
-        (false, _) => (1, 1),
-        (true, true) => (rows::slabs(problem), 1),
-        (true, false) => (1, columns::slabs(call)),
+    let planes = Planes::new::<V>(problem);
+    let (x_parts, row_parts) = match planes {
+        _ if !has_terms => (1, 1),
+        Some(_) => (1, planar::slabs(problem)),
+        None if call.runs_along_rows() => (rows::slabs(problem), 1),
+        None => (1, columns::slabs(call)),
     };
     let gradient =
         |needed: bool, len, parts| needed.then(|| Gradient::new(call, len, parts)).transpose();
@@ -59,7 +66,11 @@ pub(super) fn run<V: Vector>(
             gradients.each_mut().map(|gradient| gradient.as_mut().map(Gradient::sink));
         let pass =
             Pass { call, needs, saved, grad, x_sinks: [lower, upper], row_sinks: [weight, bias] };
-        if call.runs_along_rows() { rows::run(&pass) } else { columns::run(&pass) }?;
+        match &planes {
+            Some(planes) => planar::run(&pass, planes),
+            None if call.runs_along_rows() => rows::run(&pass),
+            None => columns::run(&pass),
+        }?;
     }
     let [lower, upper, weight, bias] =
         gradients.map(|gradient| gradient.map(|gradient| gradient.finish(call)).transpose());

@@ -48,18 +48,7 @@ pub(super) fn write<V: Vector>(
 
         let strides = Strides { tile: V::TILE, channel: width };
         let [lower, upper] = block.unpack::<V>(call.isa, (outputs, strides), band.len(), stage);
-        vectorised(
-            call.isa,
-            #[inline(always)]
-            || {
-                if problem.options.outward {
-                    widen(problem, lower, Direction::Down);
-                    widen(problem, upper, Direction::Up);
-                } else {
-                    restore_order(problem, lower, upper);
-                }
-            },
-        );
+        round(call, lower, upper);
         let rows = task.rows.start + band.start..task.rows.start + band.end;
         let channels = Channels::in_group(task.group, problem.groups, problem.outputs, &rows);
         for (end, values) in [lower, upper].iter().enumerate().take(problem.ends) {
@@ -99,7 +88,7 @@ fn take_logarithms<V: Vector>(
 
 /// The output, and the offset and sum to save.
 #[inline(always)]
-fn from_shift<V: Vector>(call: &Call<V>, shift: V, total: V) -> [V; 3] {
+pub(super) fn from_shift<V: Vector>(call: &Call<V>, shift: V, total: V) -> [V; 3] {
     let temperature = V::constant(call.isa, call.problem.options.temperature);
     let (exponent, mantissa) = total.split();
     let shift = shift + exponent;
@@ -107,20 +96,28 @@ fn from_shift<V: Vector>(call: &Call<V>, shift: V, total: V) -> [V; 3] {
     [output, Exp2::for_shares(call.isa).offset(shift), mantissa]
 }
 
-/// The same after two passes. A peak that is not finite is the output.
+/// The same after two passes.
 #[inline(always)]
 fn from_peak<V: Vector>(call: &Call<V>, peak: V, total: V, side: usize) -> [V; 3] {
-    let (isa, method) = (call.isa, TwoPass::new(call));
-    let (temperature, zero) =
-        (V::constant(isa, call.problem.options.temperature), V::constant(isa, 0.0));
-    let (exponent, mantissa) = total.split();
-    let output = temperature.fused(exponent + log2_mantissa(isa, mantissa), peak);
-    let zero_if_finite = peak * zero;
-    [
-        zero_if_finite.if_equal(zero, method.without_inward_overflow(output, side), peak),
-        method.offset(peak),
-        zero_if_finite.if_equal(zero, zero - total, peak.if_equal(peak, zero, peak)),
-    ]
+    let method = TwoPass::new(call);
+    [method.output(peak, total, side), method.offset(peak), method.saved_sum(peak, total)]
+}
+
+/// The bounds' last rounding. For the point op, `upper` is empty.
+pub(super) fn round<V: Vector>(call: &Call<V>, lower: &mut [V::Real], upper: &mut [V::Real]) {
+    let problem = call.problem;
+    vectorised(
+        call.isa,
+        #[inline(always)]
+        || {
+            if problem.options.outward {
+                widen(problem, lower, Direction::Down);
+                widen(problem, upper, Direction::Up);
+            } else {
+                restore_order(problem, lower, upper);
+            }
+        },
+    );
 }
 
 /// Rounding can leave a lower bound just above its upper bound. Only a gap of that size is closed,

@@ -1,8 +1,8 @@
 //! Forward: a task sums some output channels of one block, a chunk of inputs at a time.
 
 mod columns;
-mod extent;
 mod finish;
+mod planar;
 mod rows;
 mod running;
 
@@ -14,7 +14,7 @@ use num_traits::Float;
 use super::block::Block;
 use super::call::Call;
 use super::memory::{Scratch, aligned_zeros};
-
+use super::planes::Planes;
 use super::sink::{Sink, allocate};
 use super::tiling::{balanced, nth_piece};
 use super::vector::Vector;
@@ -57,10 +57,15 @@ pub(super) fn run<V: Vector>(call: &Call<V>, keep: bool) -> Result<(CpuStorage, 
     let problem = call.problem;
     let len = problem.ends * problem.output_len();
     let mut output = allocate("the output", problem.dtype, len)?;
-    let saved_len = if keep { call.saved_len() } else { 0 };
+    let planes = Planes::new::<V>(problem);
+    let saved_len = if keep && planes.is_none() { call.saved_len() } else { 0 };
     let (mut saved, start) = aligned_zeros("the sums kept for backward", saved_len)?;
     if len > 0 {
-        run_tasks(call, &mut saved[start..][..saved_len], &Sink::new(&mut output))?;
+        let sink = Sink::new(&mut output);
+        match &planes {
+            Some(planes) => planar::run(call, planes, &sink),
+            None => run_tasks(call, &mut saved[start..][..saved_len], &sink),
+        }?;
     }
     let (len, device) = (saved.len(), &Device::Cpu);
     let saved = keep.then(|| Tensor::from_vec(saved, len, device)?.narrow(0, start, saved_len));

@@ -5,11 +5,11 @@ use std::ops::Range;
 use candle_core::Result;
 use num_traits::Float;
 
-use super::extent::{self, Extent};
 use super::running::{self, Sums};
 use super::{Sweep, Task};
 use crate::cpu::call::{Call, term};
 use crate::cpu::exp2::Exp2;
+use crate::cpu::extent::{self, Extent};
 use crate::cpu::memory::{Scratch, prefetch};
 use crate::cpu::real::Real;
 use crate::cpu::simd::vectorised;

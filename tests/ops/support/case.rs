@@ -87,6 +87,21 @@ impl Case {
         }
     }
 
+    /// A [`row`](Self::row) as a 1×1 convolution, at each pixel of an image of `side` by `side`. The
+    /// pixels share the incoming gradient.
+    pub fn at_each_pixel(self, side: usize) -> Self {
+        let pixels = side * side;
+        let images = |x: &[f64]| x.iter().flat_map(|&x| vec![x; pixels]).collect();
+        Self {
+            x_shape: vec![1, self.bias.len(), side, side],
+            window: Some(Window { kernel: [1, 1], stride: 1, padding: 0, dilation: 1 }),
+            lower: images(&self.lower),
+            upper: images(&self.upper),
+            incoming: self.incoming.each_ref().map(|grad| vec![grad[0] / pixels as f64; pixels]),
+            ..self
+        }
+    }
+
     pub fn forward_only(self) -> Self {
         Self { tracked: [false; 4], ..self }
     }

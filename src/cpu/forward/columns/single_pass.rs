@@ -5,8 +5,9 @@ use num_traits::Float;
 use super::{BAND, CHUNK, Chunk, Row};
 use crate::cpu::call::{Call, term};
 use crate::cpu::exp2::Exp2;
-use crate::cpu::forward::extent::{self, Extent, HEADROOM, SAFE_REACH};
+use crate::cpu::extent::{self, Extent, HEADROOM, SAFE_REACH};
 use crate::cpu::forward::running::{self, Sums};
+use crate::cpu::memory::prefetch;
 use crate::cpu::real::Real;
 use crate::cpu::simd::vectorised;
 use crate::cpu::tiling::pieces;
@@ -54,6 +55,8 @@ pub(super) fn add<V: Vector, const SCALED: bool>(chunk: Chunk<V>, sums: &mut Sum
                         let (weights, biases) = (&weights[k * padded..], &biases[k * padded..]);
                         let row = Row { weights, biases, flips: &flips[k] };
                         let running = sums.tile_mut(number, tile);
+                        // A task's sums outgrow L2, and the hot loop leaves time to fetch these.
+                        prefetch(bytemuck::cast_slice(running));
                         let so_far = (inputs.start > 0).then_some(running::shifts(isa, running));
                         let (shift, sum) =
                             sum_chunk::<V, SCALED>(call, row, extents[k], x, reach, so_far);

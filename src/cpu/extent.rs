@@ -4,9 +4,9 @@ use std::ops::Range;
 
 use num_traits::Float;
 
-use crate::cpu::call::{Arguments, Call};
-use crate::cpu::real::Real;
-use crate::cpu::vector::{Vector, largest, tile};
+use super::call::{Arguments, Call};
+use super::real::Real;
+use super::vector::{Vector, largest, tile};
 
 /// While `|weight · x / t|` is known to be under this, a shift from that bound alone keeps the sum
 /// between 2^−85 and 2^127, and no pass for the maximum is needed.

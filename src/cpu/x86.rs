@@ -1,4 +1,4 @@
-//! Operations that pulp's generic interface lacks, with the AVX-512 instructions that the compiler
+//! Operations that pulp's generic interface lacks, with the x86 instructions that the compiler
 //! does not find for them.
 
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
@@ -6,6 +6,12 @@ use bytemuck::{Pod, cast_slice, cast_slice_mut};
 #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
 #[inline(always)]
 fn avx512<S: pulp::Simd>(isa: S) -> Option<pulp::x86::V4> {
+    (&isa as &dyn std::any::Any).downcast_ref().copied()
+}
+
+#[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+#[inline(always)]
+fn avx2<S: pulp::Simd>(isa: S) -> Option<pulp::x86::V3> {
     (&isa as &dyn std::any::Any).downcast_ref().copied()
 }
 
@@ -49,6 +55,19 @@ pub(super) fn unzip<S: pulp::Simd, F: Pod, V: Pod>(isa: S, both: [V; 2]) -> [V; 
         return [
             cast(isa.avx512f._mm512_permutex2var_ps(first, cast(EVEN), second)),
             cast(isa.avx512f._mm512_permutex2var_ps(first, cast(ODD), second)),
+        ];
+    }
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    if let (Some(isa), 4) = (avx2(isa), size_of::<F>()) {
+        use bytemuck::cast;
+        // The shuffles work within halves, and leave the middle two quarters swapped.
+        const IN_ORDER: i32 = 0b11_01_10_00;
+        let (first, second) = (cast(both[0]), cast(both[1]));
+        let even = isa.avx._mm256_shuffle_ps::<0b10_00_10_00>(first, second);
+        let odd = isa.avx._mm256_shuffle_ps::<0b11_01_11_01>(first, second);
+        return [
+            cast(isa.avx2._mm256_permute4x64_pd::<IN_ORDER>(cast(even))),
+            cast(isa.avx2._mm256_permute4x64_pd::<IN_ORDER>(cast(odd))),
         ];
     }
     let (_, lanes): (S, &[F]) = (isa, cast_slice(&both));
