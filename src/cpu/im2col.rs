@@ -32,14 +32,7 @@ pub(super) fn pack<V: Vector>(
                 let (channel, tap) = Tap::of(window, group * problem.inputs + input, &block.span);
                 for (end, source) in call.arguments.x[..problem.ends].iter().enumerate() {
                     let tiles = &mut tiles[k * strides.channel..];
-                    let mut line = TiledLine::<V> {
-                        vector: PhantomData,
-                        block,
-                        tiles,
-                        strides,
-                        end,
-                        first: 0,
-                    };
+                    let mut line = TiledLine::<V>::new(block, tiles, strides, end);
                     line.clear(padding.clone());
                     for sample in block.samples.clone() {
                         tap.read::<V>(
@@ -80,14 +73,7 @@ pub(super) fn add_to_images<V: Vector>(
                 let (channel, tap) = Tap::of(window, input, &block.span);
                 for end in 0..ends {
                     let tiles = &mut tiles[k * strides.channel..];
-                    let mut line = TiledLine::<V> {
-                        vector: PhantomData,
-                        block,
-                        tiles,
-                        strides,
-                        end,
-                        first: 0,
-                    };
+                    let mut line = TiledLine::<V>::new(block, tiles, strides, end);
                     for sample in end * samples..(end + 1) * samples {
                         let start = sample * sample_len + channel * window.pixels();
                         tap.add(&mut line, stage, &mut images[start..][..window.pixels()]);
@@ -110,8 +96,14 @@ struct TiledLine<'a, V: Vector> {
     first: usize,
 }
 
-impl<V: Vector> TiledLine<'_, V> {
+impl<'a, V: Vector> TiledLine<'a, V> {
     const HALF: usize = V::TILE / 2;
+
+    /// At the block's first sample.
+    #[inline(always)]
+    fn new(block: &'a Block, tiles: &'a mut [V::Real], strides: Strides, end: usize) -> Self {
+        Self { vector: PhantomData, block, tiles, strides, end, first: 0 }
+    }
 }
 
 impl<V: Vector> Line<V::Real> for TiledLine<'_, V> {

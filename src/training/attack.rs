@@ -7,6 +7,7 @@ use rand::{Rng, SeedableRng};
 
 use crate::Interval;
 use crate::error::refuse;
+use crate::interval::host_values;
 use crate::problem::unravel;
 
 /// Projected gradient descent: searches a box for a point that a model misclassifies.
@@ -131,8 +132,7 @@ fn check_bounded(width: &Tensor) -> Result<()> {
     if !width.device().is_cpu() {
         return Ok(());
     }
-    let widths = width.flatten_all()?.to_dtype(DType::F64)?.to_vec1::<f64>()?;
-    if let Some(at) = widths.iter().position(|width| width.is_infinite()) {
+    if let Some(at) = host_values(width)?.iter().position(|width| width.is_infinite()) {
         refuse!(
             "x has an infinite width at {:?}, expected a finite box to attack",
             unravel(at, width.dims())
