@@ -4,8 +4,7 @@
 // some rows of one input in registers, with their gradients, and walks through the outputs. Threads
 // with the same input add up their weight gradients in shared memory.
 //
-// A term's flow, its part of the incoming gradient, is gain · 2^((term − shift) / t). A block takes
-// each chunk of outputs in the quickest of three ways that is right for it:
+// A block takes each chunk of outputs in the quickest of three ways that is right for it:
 //
 //   bounded   no output has a shift, so an exponential reads one float from shared memory, not two.
 //             The bias becomes a factor, applied once for all of a thread's rows.
@@ -27,11 +26,6 @@ template <class Traits> struct Backward : BackwardStaging<Traits> {
     // Flows computed together. With few warps on a scheduler, each needs more under way.
     static constexpr int BATCH = THREAD_ROWS > 16 ? 8 : 4;
 
-    // The bound that reads `end` of x. A weight of 0 counts as negative.
-    static INLINE u32 bound_reading(u32 end, T weight) {
-        return end ^ (ENDS == 2 && !(weight > 0));
-    }
-
     // The hot loops.
     template <bool SHIFTED> INLINE void add_chunk(u32 count) {
         T inverse = inverse_temperature<T>(p);
@@ -47,7 +41,7 @@ template <class Traits> struct Backward : BackwardStaging<Traits> {
                 T flows[BATCH];
 #pragma unroll
                 for (int k = first; k < first + BATCH; k += 4) {
-                    u32 bound = bound_reading(k / THREAD_ROWS, weight),
+                    u32 bound = bound_reading<ENDS>(k / THREAD_ROWS, weight),
                         row = own_first_row() + k % THREAD_ROWS;
                     Vector<T, 4> gain = gain.at(shared.chunk.gains.line(step, bound) + row), shift;
                     if (SHIFTED) shift = shift.at(shared.chunk.shifts.line(step, bound) + row);
@@ -76,17 +70,13 @@ template <class Traits> struct Backward : BackwardStaging<Traits> {
 #pragma unroll 1
             for (u32 step = 0; step < count; ++step) {
                 Two<T> parameters = shared.chunk.parameters[step][own_column()];
-                u32 bound = bound_reading(k / THREAD_ROWS, parameters.of[0]),
+                u32 bound = bound_reading<ENDS>(k / THREAD_ROWS, parameters.of[0]),
                     row = own_first_row() + k % THREAD_ROWS;
-                T term = term_of(p, parameters.of[0], x[0], parameters.of[1], bound == 0);
-                T exponent = exponent_of(term, shared.chunk.shifts.line(step, bound)[row],
-                                         inverse_temperature<T>(p));
-                T flow = product(shared.chunk.gains.line(step, bound)[row], power_of_two(exponent));
-                x_gradients[0] += product(flow, parameters.of[0]);
+                Gain<T> by = {shared.chunk.gains.line(step, bound)[row],
+                              shared.chunk.shifts.line(step, bound)[row]};
                 Two<T>& sums = shared.chunk.weight_gradients[step][thread];
-                Two<T> before = {};
-                if (k > 0) before = sums;
-                sums = {{before.of[0] + product(flow, x[0]), before.of[1] + flow}};
+                if (k == 0) sums = {};
+                add_scalar_term(p, parameters, x[0], bound, by, x_gradients[0], sums);
             }
             rotate(x), rotate(x_gradients);
         }
@@ -151,5 +141,4 @@ template <class Traits> struct Backward : BackwardStaging<Traits> {
         Backward<name##_traits>::run(p, grid, from, inputs, weights);                              \
     }                                                                                              \
     OPCODES_PER_TERM(name, "MUFU.EX2", name##_traits::ENDS, name##_traits::SHARED_BYTES)
-#define FORWARD(...)
-#include "table.def"
+#include "common/table.cuh"

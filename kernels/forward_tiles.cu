@@ -23,6 +23,9 @@ constexpr u32 SHORTEST_POLYNOMIAL_ROW = 16, SHORTEST_SCALED_ROW = 4;
 constexpr int TERMS_PER_SUM = 64;
 // How far an exponent may pass its shift. Its rounding grows with that, so `outward` allows less.
 constexpr float HEADROOM = 112, OUTWARD_HEADROOM = 40;
+// On the scaled path a shift is a whole number this far above the largest term, which adds to the
+// headroom. The exponents that count stay above −64, past which their rounding would double.
+constexpr float OVERSHOOT = 58;
 
 // Spreads the polynomials evenly over a thread's sums.
 __host__ __device__ constexpr int polynomials_among(int sums, int of_32) {
@@ -106,9 +109,9 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
             // Catching up with the total too makes the next overflow less likely.
             if (sizeof(T) == 4 && scaled)
                 peaks[k] = fmax(peaks[k], shifts[k] + quick_logarithm(total(k)));
-            T rise = (peaks[k] - shifts[k]) * to_exponent;
-            bool moves = rise > SHIFT_SLACK;
-            total(k) = times_power(total(k), moves ? -rise : 0);
+            bool moves = (peaks[k] - shifts[k]) * to_exponent > SHIFT_SLACK;
+            if (sizeof(T) == 4 && scaled) peaks[k] = rintf(peaks[k]) + OVERSHOOT;
+            total(k) = times_power(total(k), moves ? (shifts[k] - peaks[k]) * to_exponent : 0);
             shifts[k] = moves ? peaks[k] : shifts[k];
         }
         return largest_rise * to_exponent > headroom();
@@ -175,14 +178,12 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
     INLINE void add_other_chunks(bool started, T (&shifts)[SUMS]) {
         // `outward` keeps to the paths that docs/rounding.md covers.
         bool scaled = may_scale() && !p.outward && ordinary_limit<T>(p) > 0;
-        // What a shift loses to rounding as its units change goes into its total.
         auto leave_scaled_path = [&] {
             if (!started) return;
 #pragma unroll
             for (int k = 0; k < SUMS; ++k) {
-                T shift = shifts[k] * fabs(temperature<T>(p));
-                total(k) *= power_of_two(fma(-shift, scale(), shifts[k]));
-                shifts[k] = shift;
+                Shifted<float> sum = unscaled(p, shifts[k], total(k));
+                shifts[k] = sum.shift, total(k) = sum.sum;
             }
         };
         for (bool scan = true; first < last; first += DEPTH, started = true) {
@@ -195,7 +196,8 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
             if (scaled && !(scaled = this->template stage_limited<false>(chunk, x_peak)))
                 leave_scaled_path();
             bool ordinary = scaled || stage_ordinary(chunk, x_peak);
-            if (ordinary) scan = add_shifted_chunk(scan, scaled, shifts);
+            // The first shifts always rise far, which says nothing of the terms' spread.
+            if (ordinary) scan = add_shifted_chunk(scan, scaled, shifts) && started;
             else add_scalar_chunk(shifts);
         }
         if (scaled) leave_scaled_path();
@@ -262,5 +264,4 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
     }                                                                                              \
     OPCODES_PER_TERM(name, "MUFU.EX2", hardware_exponentials<name##_traits>(),                     \
                      name##_traits::SHARED_BYTES)
-#define BACKWARD(...)
-#include "table.def"
+#include "common/table.cuh"

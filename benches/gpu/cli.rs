@@ -36,7 +36,7 @@ pub struct Cli {
     /// Time the older variants only on these cases
     #[arg(long, value_name = "CASE", num_args = 1..)]
     pub compare: Vec<String>,
-    /// Also force these rows of the kernel table, or `direct`; or `all` that fit each case
+    /// Also force these rows or families of the kernel table, or `direct`; or `all` that fit each case
     #[arg(long, value_name = "NAMES", value_delimiter = ',')]
     pub row: Vec<String>,
     /// Have the driver assemble the kernels from PTX

@@ -23,7 +23,7 @@ pub fn to_force(wanted: &[String], case: &Case, arch: u32) -> Vec<&'static str> 
         }
     }
     if !is_sweep {
-        // The op knows `tiles` and `direct`, and refuses any other name.
+        // The op knows `direct` and the families, and refuses any other name.
         others
             .extend(wanted.iter().filter(|name| table.iter().all(|of| of.name != *name)).cloned());
     } else if case.shape.terms() <= MOST_DIRECT_TERMS {
@@ -36,7 +36,9 @@ pub fn to_force(wanted: &[String], case: &Case, arch: u32) -> Vec<&'static str> 
 }
 
 fn computes(tile: &TileKernel, case: &Case) -> bool {
-    tile.ends == case.exponentials_per_term()
+    let is_matrix = case.shape.output_dims().len() == 2;
+    (is_matrix || tile.family_name() != "stream")
+        && tile.ends == case.exponentials_per_term()
         && (tile.real == DType::F64) == (case.dtype == DType::F64)
 }
 

@@ -1,16 +1,9 @@
 // How a backward tile kernel moves its operands and gradients between global memory, shared memory
 // and registers, and finds which path a chunk allows. backward_tiles.cu describes the paths.
 #pragma once
-#include "saved.cuh"
+#include "gains.cuh"
+#include "gradient_targets.cuh"
 #include "tiles.cuh"
-
-// The bounded path's limits on |w·x / t|, on |bias / t| and on a gain. Within them a flow, which
-// lacks its factor until it has been summed, neither overflows nor loses a normal number's worth.
-constexpr float BOUNDED_PRODUCT = 80, BOUNDED_BIAS = 24, BOUNDED_GAIN = 0x1p24f,
-                BOUNDED_X = 0x1p12f;
-constexpr float BOUNDED_WEIGHT = 0x1p100f;
-// A bias / t under this leaves its term a share under 2^−60.
-constexpr float MASKING = LEAST_UNSHIFTED - 60 - BOUNDED_PRODUCT;
 
 template <class Traits> struct BackwardStaging {
     using T = typename Traits::Real;
@@ -157,16 +150,6 @@ template <class Traits> struct BackwardStaging {
         return peak;
     }
 
-    // The first element of this block's part of a gradient.
-    static INLINE u64 part_start(const GradientTargets& to, u32 split) {
-        return u64(split / max(to.splits_per_part, 1u)) * to.entries;
-    }
-
-    template <bool ADDS> static INLINE void write(T* total, T gradient) {
-        if (ADDS) atomicAdd(total, gradient);
-        else *total = gradient;
-    }
-
     template <bool ADDS> INLINE void write_cells(const GradientTargets& to) {
         u64 start = part_start(to, tile.split);
         if (x_is_matrix()) {
@@ -177,7 +160,7 @@ template <class Traits> struct BackwardStaging {
             for (int k = 0; k < CELLS; ++k) {
                 T* gradients = static_cast<T*>(to.of[k / THREAD_ROWS]) + start;
                 if (row + k % THREAD_ROWS < p.rows)
-                    write<ADDS>(gradients + k % THREAD_ROWS * stride, x_gradients[k]);
+                    write_gradient(gradients + k % THREAD_ROWS * stride, x_gradients[k], ADDS);
             }
             return;
         }
@@ -190,8 +173,8 @@ template <class Traits> struct BackwardStaging {
             for (int end = 0; end < ENDS; ++end) {
                 T gradient = (&shared.cells[end][0][0])[cell];
                 if (exists && is_inside(p, at.y, at.x))
-                    write<ADDS>(static_cast<T*>(to.of[end]) + start + at.contiguous_offset,
-                                gradient);
+                    write_gradient(static_cast<T*>(to.of[end]) + start + at.contiguous_offset,
+                                   gradient, ADDS);
             }
         });
     }
@@ -279,11 +262,10 @@ template <class Traits> struct BackwardStaging {
         }
 #pragma unroll
         for (int k = 0; k < STAGED_OUTPUTS; ++k) {
-            T weight = chunk.weight[k].bits, bias = chunk.bias[k].bits * inverse;
-            bounded &=
-                fabs(weight) <= BOUNDED_WEIGHT & fabs(weight * inverse) * x_peak <= BOUNDED_PRODUCT;
-            bounded &= fabs(bias) <= BOUNDED_BIAS | bias < MASKING;
-            shared.chunk.parameters[staged_step(k)][own_column()] = {{weight, power_of_two(bias)}};
+            T weight = chunk.weight[k].bits, bias = chunk.bias[k].bits;
+            bounded &= is_bounded_weight(p, weight, x_peak) & is_bounded_bias(p, bias);
+            shared.chunk.parameters[staged_step(k)][own_column()] = {
+                {weight, power_of_two(bias * inverse)}};
         }
         stage_rows(shared.chunk.gains, values);
         return __syncthreads_and(bounded & least_weight > 0 & largest_gain <= BOUNDED_GAIN);
@@ -291,29 +273,20 @@ template <class Traits> struct BackwardStaging {
 
     // Stages (w, bias), gains and shifts, and returns whether the chunk is ordinary.
     INLINE bool stage_shifted(u32 first, const Fetched& chunk, T x_peak) {
-        T limit = ordinary_limit<T>(p), values[Gains::COUNT][ENDS], shifts[Gains::COUNT][ENDS];
-        bool ordinary = x_peak <= limit;
+        T values[Gains::COUNT][ENDS], shifts[Gains::COUNT][ENDS];
+        bool ordinary = x_peak <= ordinary_limit<T>(p);
         for_each_gain(first, [&](int n, u32 entry) {
 #pragma unroll
             for (int end = 0; end < ENDS; ++end) {
-                Normaliser<T> by =
-                    normaliser_of(p, from.saved, entry * ENDS + end, chunk.saved[n].of[end]);
-                // An unshifted bound gets a shift after all, lest its gain leave the floats' range.
-                if (sizeof(T) == 4 && chunk.saved[n].of[end] > 0) {
-                    by.shift = clamp_finite(-temperature<T>(p) * quick_logarithm(by.weight));
-                    by.weight *= power_of_two(by.shift * inverse_temperature<T>(p));
-                }
-                shifts[n][end] = by.shift;
-                values[n][end] = by.weight == 0 ? 0 : chunk.incoming[n][end].bits * by.weight;
-                ordinary &= !is_infinite(values[n][end]);
+                Gain<T> by = shifted_gain(p, from.saved, entry * ENDS + end, chunk.saved[n].of[end],
+                                          chunk.incoming[n][end].bits);
+                shifts[n][end] = by.shift, values[n][end] = by.gain;
+                ordinary &= !is_infinite(by.gain);
             }
         });
-        T overflowing_bias = is_soft_minimum(p) ? -infinity<T>() : infinity<T>();
 #pragma unroll
         for (int k = 0; k < STAGED_OUTPUTS; ++k) {
-            // NaN may pass, since it has spread to the gains of every output that reads it.
-            ordinary &=
-                !(fabs(chunk.weight[k].bits) > limit) & chunk.bias[k].bits != overflowing_bias;
+            ordinary &= is_ordinary_term(p, chunk.weight[k].bits, chunk.bias[k].bits);
             shared.chunk.parameters[staged_step(k)][own_column()] = {
                 {chunk.weight[k].bits, chunk.bias[k].bits}};
         }
@@ -341,8 +314,8 @@ template <class Traits> struct BackwardStaging {
                 total = {{total.of[0] + next.of[0], total.of[1] + next.of[1]}};
             }
             u32 offset = k * ROW_GROUPS * p.inputs;
-            write<ADDS>(of_weight + offset, total.of[0]),
-                write<ADDS>(of_bias + offset, total.of[1]);
+            write_gradient(of_weight + offset, total.of[0], ADDS);
+            write_gradient(of_bias + offset, total.of[1], ADDS);
         }
     }
 };

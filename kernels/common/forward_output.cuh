@@ -11,9 +11,29 @@ template <class T> INLINE T widened(const Problem& p, T y, int end) {
     return y + outward * margin;
 }
 
+// What `write_bounds` does for most outputs, in half of its instructions. Returns whether this is
+// one: in f32, rounded to nearest, finite and in order.
+template <int ENDS>
+INLINE bool write_plain_bounds(const Problem& p, const ForwardTargets& to, u32 entry,
+                               const Shifted<float> (&sums)[ENDS], const float (&y)[ENDS]) {
+    bool is_plain = p.dtype == DType::F32 & !p.outward & ordinary_limit<float>(p) > 0;
+    if (!(is_plain & is_finite(y[0]) & is_finite(y[ENDS - 1]) & y[0] <= y[ENDS - 1])) return false;
+    bool mirrored = is_soft_minimum(p);
+#pragma unroll
+    for (int end = 0; end < ENDS; ++end) {
+        u32 bound = end ^ (ENDS == 2 && mirrored);
+        static_cast<float*>(to.output)[bound * output_entries(p) + entry] =
+            mirrored ? -y[end] : y[end];
+        if (to.saved) save<true>(p, to.saved, entry * ENDS + bound, sums[end], y[end]);
+    }
+    return true;
+}
+
 template <class T, int ENDS>
 INLINE void write_bounds(const Problem& p, const ForwardTargets& to, u32 entry,
                          Shifted<T> (&sums)[ENDS], T (&y)[ENDS]) {
+    if constexpr (sizeof(T) == 4)
+        if (write_plain_bounds(p, to, entry, sums, y)) return;
     bool mirrored = is_soft_minimum(p);
     u32 swap = ENDS == 2 && mirrored;
     // A NaN in one end of x has reached only one of the sums so far.
@@ -24,7 +44,7 @@ INLINE void write_bounds(const Problem& p, const ForwardTargets& to, u32 entry,
     if (to.saved) {
 #pragma unroll
         for (int end = 0; end < ENDS; ++end)
-            save(p, to.saved, entry * ENDS + (end ^ swap), sums[end], y[end]);
+            save<false>(p, to.saved, entry * ENDS + (end ^ swap), sums[end], y[end]);
     }
 
     // Rounding may swap bounds that are nearly equal. A wider gap comes from an inverted input.

@@ -45,26 +45,35 @@ INLINE float power_of_two(float x) {
     return y;
 }
 
-// Shorter than exp2, with no branch, and good to 1e-15 of the result. It too flushes denormal
-// results, but it does not keep NaN.
+// 2^(k / 32). It stays in L1, where lanes may read different entries at once.
+__device__ const double FRACTIONAL_POWERS[32] = {
+    1.0,                1.0218971486541166, 1.0442737824274138, 1.0671404006768237,
+    1.0905077326652577, 1.1143867425958924, 1.1387886347566916, 1.1637248587775775,
+    1.189207115002721,  1.215247359980469,  1.241857812073484,  1.2690509571917332,
+    1.2968395546510096, 1.3252366431597413, 1.3542555469368927, 1.383909881963832,
+    1.4142135623730951, 1.4451808069770467, 1.4768261459394993, 1.5091644275934228,
+    1.5422108254079407, 1.5759808451078865, 1.6104903319492543, 1.645755478153965,
+    1.681792830507429,  1.718619298122478,  1.7562521603732995, 1.7947090750031072,
+    1.8340080864093424, 1.8741676341103,    1.9152065613971474, 1.9571441241754002,
+};
+
+// Shorter than exp2, with no branch, and good to 1e-15 of a normal result. It is 0 from −1023 down,
+// and does not keep NaN.
 INLINE double power_of_number(double x) {
     // Clamping the upper word to [−1023, 1024] takes nothing from the double-precision pipe.
     int upper = min(int(min(u32(__double2hiint(x)), 0xc08ff800u)), 0x40900000);
     x = __hiloint2double(upper, __double2loint(x));
-    constexpr double ROUND_TO_EXPONENT = 6755399441055744.0 + 1023; // 1.5 · 2^52, and the bias
-    double rounded = x + ROUND_TO_EXPONENT, fraction = x - (rounded - ROUND_TO_EXPONENT);
-    double power = 7.070977866508138e-09;
-    power = fma(power, fraction, 1.0205905413765595e-07);
-    power = fma(power, fraction, 1.3215451633221434e-06);
-    power = fma(power, fraction, 1.5252672924850737e-05);
-    power = fma(power, fraction, 0.00015403530424776529);
-    power = fma(power, fraction, 0.0013333558200794592);
-    power = fma(power, fraction, 0.009618129107618665);
-    power = fma(power, fraction, 0.05550410866465167);
-    power = fma(power, fraction, 0.24022650695910075);
-    power = fma(power, fraction, 0.6931471805599462);
+    constexpr double ROUND_TO_32NDS = 0x1.8p47;
+    double rounded = x + ROUND_TO_32NDS, fraction = x - (rounded - ROUND_TO_32NDS);
+    double power = 0.0013333604694153824;
+    power = fma(power, fraction, 0.009618176115571158);
+    power = fma(power, fraction, 0.05550410866453748);
+    power = fma(power, fraction, 0.24022650695623157);
+    power = fma(power, fraction, 0.6931471805599453);
     power = fma(power, fraction, 1.0);
-    return power * __hiloint2double(__double2loint(rounded) << 20, 0);
+    u32 steps = __double2loint(rounded);
+    double step = __ldg(FRACTIONAL_POWERS + steps % 32);
+    return power * __hiloint2double(__double2hiint(step) + (steps / 32 << 20), __double2loint(step));
 }
 INLINE float power_of_number(float x) { return power_of_two(x); }
 INLINE double power_of_two(double x) { return is_nan(x) ? x : power_of_number(x); }
@@ -85,6 +94,13 @@ INLINE float reciprocal(float x) {
 }
 INLINE double quick_logarithm(double x) { return log2(x); }
 INLINE double reciprocal(double x) { return 1 / x; }
+
+// N values that move to and from memory in as few instructions as possible.
+template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
+    T of[N];
+
+    static INLINE Vector& at(T* first) { return *reinterpret_cast<Vector*>(first); }
+};
 
 // Kahan's sum, whose error does not grow with the number of addends.
 template <class T> struct Sum {

@@ -19,13 +19,17 @@ INLINE u64 saved_shift_index(const Problem& p, u32 index) {
     return u64(output_entries(p)) * p.ends + index;
 }
 
-// Saves the mirrored sum `s`, whose value is `y`, at `index` = entry·ends + bound.
-template <class T> INLINE void save(const Problem& p, Target saved, u32 index, Shifted<T> s, T y) {
+// Saves the mirrored sum `s`, whose value is `y`, at `index` = entry·ends + bound. It is ORDINARY if
+// `y` is finite and the temperature is not huge.
+template <bool ORDINARY, class T>
+INLINE void save(const Problem& p, Target saved, u32 index, Shifted<T> s, T y) {
     T scale = fabs(inverse_temperature<T>(p)), exponent = y * scale;
     bool unshifted = sizeof(T) == 4 && exponent >= LEAST_UNSHIFTED && exponent <= MOST_UNSHIFTED;
-    T shift = unshifted ? 0 : clamp_finite(y);
-    T sum = shift == s.shift ? s.sum : s.sum_at(shift, scale);
-    T weight = sum == 0 ? 0 : reciprocal(sum);
+    T shift = unshifted ? 0 : ORDINARY ? y : clamp_finite(y);
+    T sum = ORDINARY           ? times_power(s.sum, (s.shift - shift) * scale)
+            : shift == s.shift ? s.sum
+                               : s.sum_at(shift, scale);
+    T weight = !ORDINARY && sum == 0 ? 0 : reciprocal(sum);
     T* to = static_cast<T*>(saved);
     to[index] = unshifted ? weight : -weight;
     if (!unshifted) to[saved_shift_index(p, index)] = is_soft_minimum(p) ? -shift : shift;

@@ -17,6 +17,14 @@ template <class T> INLINE T term_of(const Problem& p, T weight, T x, T bias, boo
     return p.outward && overflowed && inward ? copysign(Limits<T>::MAX, rounded) : rounded;
 }
 
+// With weights and inputs this small no term overflows, and the hot loops need no special cases.
+// At a huge temperature nothing is small enough, because the difference of two terms may overflow
+// while its exponential still counts.
+template <class T> INLINE T ordinary_limit(const Problem& p) {
+    constexpr T LIMIT = sizeof(T) == 4 ? 0x1p50 : 0x1p480;
+    return fabs(temperature<T>(p)) <= LIMIT * LIMIT ? LIMIT : T(-1);
+}
+
 // (value − shift)·scale for a finite shift, even where the difference overflows.
 template <class T> INLINE T exponent_of(T value, T shift, T scale) {
     T gap = value - shift;
@@ -38,6 +46,16 @@ template <class T> struct alignas(2 * sizeof(T)) Shifted {
         return times_power(sum, exponent_of(shift, new_shift, scale));
     }
 };
+
+// A sum whose shift is a whole number in units of term / |t|, as a `Shifted`. Its exponent goes into
+// the shift, which is exact. What the shift then loses as its units change goes back into the sum.
+INLINE Shifted<float> unscaled(const Problem& p, float whole, float sum) {
+    int exponent = (__float_as_int(sum) >> 23) - 127;
+    whole += exponent;
+    float shift = whole * fabs(temperature<float>(p));
+    return {shift, sum * __int_as_float(u32(127 - exponent) << 23) *
+                       power_of_two(fma(-shift, fabs(inverse_temperature<float>(p)), whole))};
+}
 
 // Each move of a shift rounds its sum, so it stays until an exponent passes this.
 constexpr float SHIFT_SLACK = 16;

@@ -40,13 +40,6 @@ template <class Shared, int BYTES, int NEEDED = sizeof(Shared)> INLINE Shared& s
 // addresses from being computed early or kept late, which would spill registers.
 INLINE void hide(u32& value) { asm volatile("" : "+r"(value)); }
 
-// N values that move to and from shared memory in as few instructions as possible.
-template <class T, int N> struct alignas(sizeof(T) * N < 16 ? sizeof(T) * N : 16) Vector {
-    T of[N];
-
-    static INLINE Vector& at(T* first) { return *reinterpret_cast<Vector*>(first); }
-};
-
 // A value for each end and row of the tile, at DEPTH steps of the hot loop.
 //
 // The sign of a lane's weight picks which end it reads, by address, so that the choice costs no
@@ -101,12 +94,10 @@ template <class T> INLINE bool is_half(DType dtype) {
     return sizeof(T) == 4 && dtype != DType::F32;
 }
 
-// With weights and inputs this small no term overflows, and the hot loops need no special cases.
-// At a huge temperature nothing is small enough, because the difference of two terms may overflow
-// while its exponential still counts.
-template <class T> INLINE T ordinary_limit(const Problem& p) {
-    constexpr T LIMIT = sizeof(T) == 4 ? 0x1p50 : 0x1p480;
-    return fabs(temperature<T>(p)) <= LIMIT * LIMIT ? LIMIT : T(-1);
+// An element of a tensor, where HALF says whether it is f16 or bf16.
+template <class T, bool HALF> INLINE T element(const Problem& p, Source data, u64 index) {
+    if (HALF) return widen(__ldg(static_cast<const u16*>(data) + index), p.dtype);
+    return __ldg(static_cast<const T*>(data) + index);
 }
 
 // Moves every element one place down. A loop that works on element 0 and then does this visits them
@@ -124,11 +115,15 @@ struct TileIndex {
 };
 
 // The shorter axis runs fastest, so that the larger operand passes through L2 once.
-INLINE TileIndex tile_of_block(u32 rows, u32 columns, u32 splits) {
-    u32 within = blockIdx.x % (rows * columns), layer = blockIdx.x / (rows * columns);
+INLINE TileIndex nth_tile(u32 n, u32 rows, u32 columns, u32 splits) {
+    u32 within = n % (rows * columns), layer = n / (rows * columns);
     u32 shorter = min(rows, columns), fast = within % shorter, slow = within / shorter;
     bool by_row = rows <= columns;
     return {layer / splits, layer % splits, by_row ? fast : slow, by_row ? slow : fast};
+}
+
+INLINE TileIndex tile_of_block(u32 rows, u32 columns, u32 splits) {
+    return nth_tile(blockIdx.x, rows, columns, splits);
 }
 
 INLINE u32 tiles_over(u32 extent, u32 tile) { return (extent + tile - 1) / tile; }

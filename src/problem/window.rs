@@ -71,6 +71,12 @@ impl Window {
         self.kernel[0] * self.kernel[1]
     }
 
+    /// The input with its padding.
+    #[cfg(feature = "cuda")]
+    pub fn padded(&self) -> [usize; 2] {
+        self.input.map(|side| side + 2 * self.padding)
+    }
+
     /// `H·W`.
     pub fn pixels(&self) -> usize {
         self.input[0] * self.input[1]

@@ -35,6 +35,7 @@ pub(super) fn describe(
         padding: 0,
         dilation: 1,
     });
+    let [padded_height, padded_width] = window.padded();
     let temperature = problem.options.temperature;
     Ok(arguments::Problem {
         lower: borrows.read_tensor(&ends[0])?,
@@ -65,6 +66,8 @@ pub(super) fn describe(
             output_width: Divisor::new(window.output[1]),
             kernel_width: Divisor::new(window.kernel[1]),
             taps: Divisor::new(window.taps()),
+            padded_width: Divisor::new(padded_width),
+            padded_pixels: Divisor::new((padded_height * padded_width).min(i32::MAX as usize)),
         },
         ends: problem.ends as u32,
         dtype: dtype_code(problem.dtype),

@@ -6,6 +6,20 @@ use candle_core::DType;
 
 use crate::cuda::driver::Grid;
 
+/// How a kernel shares out its tile. `docs/gpu-kernels.md` describes each.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Family {
+    /// A block has the tile, and stages its operands in shared memory.
+    Tiles,
+    /// Lanes run along the inputs, and weights go straight to registers.
+    Stream,
+    /// Lanes run along the pixels, for one channel.
+    Planar,
+}
+
+/// The warps in a block of a kernel that gives each warp a tile.
+const WARPS: usize = 4;
+
 /// One row of the table, for one architecture. Like [`tile_kernels`], this is for the crate's own
 /// tests and benchmarks, and may change in any release.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -22,17 +36,51 @@ pub struct TileKernel {
     pub rows: usize,
     /// A tile's outputs in forward, and its inputs in backward.
     pub columns: usize,
+    pub(super) family: Family,
     pub(super) depth: usize,
     pub(super) thread_rows: usize,
     pub(super) shared_bytes: usize,
 }
 
 impl TileKernel {
-    pub(super) fn threads(&self) -> usize {
-        self.rows / self.thread_rows * self.columns
+    /// `tiles`, `stream` or `planar`, which `Options::kernel` takes too.
+    pub fn family_name(&self) -> &'static str {
+        match self.family {
+            Family::Tiles => "tiles",
+            Family::Stream => "stream",
+            Family::Planar => "planar",
+        }
     }
 
-    pub(super) fn grid(&self, blocks: usize) -> Grid {
+    /// If not, a block has it.
+    pub(super) fn is_tile_of_warp(&self) -> bool {
+        self.family == Family::Planar || (self.family == Family::Stream && self.is_forward)
+    }
+
+    pub(super) fn tiles_per_block(&self) -> usize {
+        if self.is_tile_of_warp() { WARPS } else { 1 }
+    }
+
+    pub(super) fn threads(&self) -> usize {
+        if self.is_tile_of_warp() {
+            32 * WARPS
+        } else {
+            self.rows / self.thread_rows * self.columns
+        }
+    }
+
+    /// How many rows a tile computes, on average, to cover `rows`.
+    pub(super) fn computed_rows(&self, rows: usize) -> f64 {
+        let unit = match (self.family, self.is_forward) {
+            (Family::Stream, true) => 1,
+            (Family::Stream, false) => 4 / self.ends,
+            _ => self.rows,
+        };
+        rows.next_multiple_of(unit) as f64 / rows.div_ceil(self.rows) as f64
+    }
+
+    pub(super) fn grid(&self, tiles: usize) -> Grid {
+        let blocks = tiles.div_ceil(self.tiles_per_block());
         Grid { blocks, threads: self.threads(), shared_bytes: self.shared_bytes }
     }
 }
@@ -62,6 +110,14 @@ fn by_arch(sm_75: usize, sm_80: usize, sm_86: usize, sm_90: usize) -> Cell {
     Cell([sm_75, sm_80, sm_86, sm_90])
 }
 
+fn family(kind_of_row: &str) -> Family {
+    match kind_of_row.rsplit('_').next() {
+        Some("STREAM") => Family::Stream,
+        Some("PLANAR") => Family::Planar,
+        _ => Family::Tiles,
+    }
+}
+
 macro_rules! table_def {
     ($($pass:ident($name:ident, $real:ident, $($cell:expr),+))+) => {
         fn rows(column: usize) -> Vec<TileKernel> {
@@ -70,7 +126,8 @@ macro_rules! table_def {
                     [$(Into::<Cell>::into($cell).0[column]),+];
                 TileKernel {
                     name: stringify!($name),
-                    is_forward: stringify!($pass) == "FORWARD",
+                    is_forward: stringify!($pass).starts_with("FORWARD"),
+                    family: family(stringify!($pass)),
                     real: if stringify!($real) == "double" { DType::F64 } else { DType::F32 },
                     ends,
                     rows,

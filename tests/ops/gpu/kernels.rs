@@ -7,14 +7,29 @@ use candle_logsumexp_bound::cuda::{TileKernel, Variant, default_variant, tile_ke
 
 use super::*;
 
-const UNITS: [&str; 6] =
-    ["forward_tiles", "backward_tiles", "forward_direct", "backward_direct", "copy", "zero"];
+const UNITS: [&str; 10] = [
+    "forward_tiles",
+    "backward_tiles",
+    "forward_stream",
+    "backward_stream",
+    "forward_planar",
+    "backward_planar",
+    "forward_direct",
+    "backward_direct",
+    "copy",
+    "zero",
+];
 const WINDOW: Window = Window { kernel: [3, 2], stride: 2, padding: 1, dilation: 1 };
 
 /// A shape that passes the edge of one tile, and ends within a chunk.
 fn around(tile: &TileKernel) -> Recipe {
     let (rows, columns) = (tile.rows + 3, tile.columns + 1);
-    let (inputs, outputs) = if tile.is_forward { (37, columns) } else { (columns, 19) };
+    let (inputs, outputs) = match (tile.is_forward, tile.family_name()) {
+        (true, "stream") => (293, columns),
+        (true, _) => (37, columns),
+        (false, "stream") => (columns, 37),
+        (false, _) => (columns, 19),
+    };
     Recipe { dtype: tile.real, point: tile.ends == 1, ..Recipe::dense(rows, inputs, outputs) }
 }
 
@@ -72,7 +87,7 @@ fn each_variant_is_right_from_its_cubin_and_from_its_ptx() {
 }
 
 #[test]
-fn each_row_of_the_table_is_right_past_its_edges_and_through_a_window() {
+fn each_row_of_the_table_is_right_past_its_edges_and_in_groups() {
     let backend = backends().pop().unwrap();
     for (number, tile) in tile_kernels(86).iter().enumerate() {
         let (backend, recipe) = (backend.forcing(tile.name), around(tile));
@@ -81,19 +96,31 @@ fn each_row_of_the_table_is_right_past_its_edges_and_through_a_window() {
             real => real,
         };
         let soft_minimum = Recipe { temperature: -0.01, ..recipe.clone() };
-        let window = windowed(&Recipe { dtype, ..recipe.clone() });
-        for recipe in [&recipe, &soft_minimum, &window] {
+        let narrow = Recipe { dtype, ..recipe.clone() };
+        let grouped = match tile.family_name() {
+            "stream" => Recipe { groups: 2, ..narrow },
+            _ => windowed(&narrow),
+        };
+        for recipe in [&recipe, &soft_minimum, &grouped] {
             assert_matches_reference(&recipe.case(), &backend);
         }
         let ordered = Backend { options: backend.options.deterministic(true), ..backend };
-        assert_matches_reference(&window.case().with_special_values(number as u64), &ordered);
+        assert_matches_reference(&grouped.case().with_special_values(number as u64), &ordered);
     }
 }
 
 /// Each pass picks its own path, and both must round a term alike.
 #[test]
 fn shares_sum_to_one_across_the_paths_limits() {
-    let backend = backends().pop().unwrap().forcing("tiles");
+    let backend = backends().pop().unwrap();
+    for families in
+        ["tiles", "stream", "planar", "stream,forward_tiles_bound", "tiles,forward_stream_bound"]
+    {
+        assert_shares_sum_to_one(&backend.forcing(families));
+    }
+}
+
+fn assert_shares_sum_to_one(backend: &Backend) {
     for (seed, reach) in [20.0, 70.0, 85.0, 150.0, 700.0, 5e3, 9e5, 3e6].into_iter().enumerate() {
         for (inputs, temperature) in [(4, 0.01), (40, -0.3)] {
             let size = reach * f64::abs(temperature);
@@ -101,16 +128,40 @@ fn shares_sum_to_one_across_the_paths_limits() {
             let mut case =
                 Recipe { temperature, scales, seed, ..Recipe::dense(1, inputs, 60) }.case();
             case.incoming = [vec![1.0; 60], vec![0.0; 60]];
-            let grad_bias = case.run(&backend).gradients[3].take().unwrap();
+            let grad_bias = case.run(backend).gradients[3].take().unwrap();
             let sums: Vec<f64> = grad_bias.chunks(inputs).map(|row| row.iter().sum()).collect();
             assert_close(
-                &format!("reach {reach}, t = {temperature}"),
+                &format!("{}, reach {reach}, t = {temperature}", backend.name),
                 &sums,
                 &[1.0; 60],
                 &[1e-5; 60],
             );
         }
     }
+}
+
+/// The window's rows lie too far apart to share one staging, and its corners span several tiles.
+#[test]
+fn planar_kernels_are_right_on_wide_images() {
+    let backend = backends().pop().unwrap().forcing("planar");
+    for (stride, dilation, temperature) in [(1, 1, 1.0), (2, 2, -0.01)] {
+        let window = Some(Window { kernel: [3, 2], stride, padding: 1, dilation });
+        let recipe =
+            Recipe { spatial: vec![4, 150], window, temperature, ..Recipe::dense(2, 2, 2) };
+        assert_matches_reference(&recipe.case(), &backend);
+        assert_matches_reference(&recipe.case().with_special_values(stride as u64), &backend);
+    }
+}
+
+/// The first step fixes the shift, so each of these must be summed again: an output far under it,
+/// one that overflows in a later step, and one with a NaN there.
+#[test]
+fn a_stream_repeats_the_outputs_that_leave_its_shift() {
+    let backend = backends().pop().unwrap().forcing("stream");
+    let mut case = Recipe::dense(5, 300, 6).case();
+    case.bias[300..600].iter_mut().for_each(|bias| *bias = (*bias as f32 - 95.0).into());
+    (case.bias[2 * 300 + 290], case.weight[5 * 300 + 200]) = (200.0, f64::NAN);
+    assert_matches_reference(&case, &backend);
 }
 
 #[test]
@@ -147,8 +198,11 @@ fn deterministic_gradients_repeat_bit_for_bit() {
     let dense = Recipe::dense(300, 20, 40);
     let overlapping = Some(Window { stride: 1, ..WINDOW });
     let convolution = Recipe { batch: 9, window: overlapping, ..windowed(&dense) };
-    let backend = backends().pop().unwrap().forcing("tiles");
-    for case in [dense.case(), convolution.case()] {
+    let tall = Recipe::dense(4000, 2, 3);
+    let newest = backends().pop().unwrap();
+    let cases = [("tiles", &dense), ("tiles", &convolution), ("stream", &dense), ("planar", &tall)];
+    for (family, recipe) in cases {
+        let (case, backend) = (recipe.case(), newest.forcing(family));
         let repeats = |deterministic| {
             let options = backend.options.deterministic(deterministic);
             let run = || case.run(&Backend { options, ..backend.clone() }).gradients;

@@ -59,14 +59,15 @@ pub fn cuda_backend(
     Some(Backend { name: variant.to_string(), device: device.clone(), options })
 }
 
-/// Every instruction set, the newest variant's direct kernels, and every variant's tile kernels.
+/// Every instruction set, the newest variant's other kernels, and every variant's tile kernels.
 ///
 /// Left to itself, the planner would give nearly all of the tests' small cases to the direct ones.
 pub fn backends() -> Vec<Backend> {
     let cuda = cuda_backends();
-    let direct = cuda.last().map(|newest| newest.forcing("direct"));
+    let families = ["direct", "planar", "direct,stream"];
+    let others = cuda.last().into_iter().flat_map(|newest| families.map(|of| newest.forcing(of)));
     let tiles = cuda.iter().map(|backend| backend.forcing("tiles"));
-    cpu_backends().into_iter().chain(direct).chain(tiles).collect()
+    cpu_backends().into_iter().chain(others).chain(tiles).collect()
 }
 
 /// Each device once, for tests that do not depend on the kernels' build.

@@ -4,9 +4,9 @@
 //! does so for the weights'. Splits either add to one part with atomics, or store a part each.
 
 use super::super::arguments::{BackwardGrid, computed_in};
-use super::super::table::TileKernel;
-use super::cost::{LAUNCH, Rates, quickest};
-use super::device::{Device, ResidentTile};
+use super::super::table::{Family, TileKernel};
+use super::cost::{LAUNCH, Rates, WarpRates, WarpTile, quickest};
+use super::device::{Device, ResidentTile, padded_pixels};
 use super::lane_groups::LaneGroups;
 use crate::problem::{Needs, Problem};
 
@@ -26,6 +26,16 @@ const RATES: Rates = Rates {
     direct_term: 190.0,
     tail: 0.2,
 };
+
+const STREAM: Rates = Rates { step: 70.0, staging: 6.0, cell: 130.0, ..RATES };
+const PLANAR: WarpRates = WarpRates { term: 33.0, term_f64: 130.0, step: 80.0, row: 250.0 };
+/// Staging an output's gains takes a planar kernel as long as this many taps.
+const PLANAR_STAGING: usize = 8;
+
+/// For a kernel whose blocks have the tiles.
+fn rates(tile: &TileKernel) -> Rates {
+    if tile.family == Family::Stream { STREAM } else { RATES }
+}
 
 #[derive(Debug)]
 pub(in super::super) struct BackwardPlan {
@@ -50,6 +60,7 @@ pub(in super::super) enum BackwardKernel {
     Tiles {
         tile: &'static TileKernel,
         grid: BackwardGrid,
+        /// Or warps, where each has a tile.
         blocks: usize,
     },
     Direct {
@@ -97,13 +108,26 @@ impl Parts {
 struct Planner<'a> {
     problem: &'a Problem,
     device: &'a Device,
+    needs: Needs,
     /// The bytes of the wanted gradients, of the inputs and of the weights.
     bytes: [usize; 2],
     taps: usize,
+}
+
+/// How one kernel's tiles cover a problem.
+#[derive(Clone, Copy)]
+struct Tiling {
+    /// Windows overlap, so with `deterministic` a kernel that scatters has a launch for each tap.
+    launches: usize,
+    /// One group's columns in one launch.
+    columns: usize,
+    /// The columns of tiles in one launch, over all groups.
+    strips: usize,
+    row_tiles: usize,
     /// Whether the inputs' gradients must start as zeros: a pixel may be in many windows, or none.
     scatters: bool,
-    /// Windows overlap, so with `deterministic` each tap gets its own launch.
-    launches: usize,
+    /// How many of a pixel's taps a thread adds up for each output. Atomics add up the others.
+    gathered_taps: usize,
 }
 
 /// The output must not be empty, and there must be inputs.
@@ -113,25 +137,28 @@ pub(in super::super) fn backward(problem: &Problem, needs: Needs, device: &Devic
     let planner = Planner {
         problem,
         device,
+        needs,
         bytes: [
             usize::from(needs.input) * problem.ends * size * problem.input_len(),
             usize::from(needs.weights) * 2 * size * problem.weight_len(),
         ],
         taps,
-        scatters: problem.window.is_some_and(|window| taps > 1 || window.stride > 1),
-        launches: if problem.options.deterministic && needs.input { taps } else { 1 },
     };
     let least_cycles = |resident: ResidentTile| {
-        let row_tiles = problem.rows().div_ceil(resident.tile.rows);
-        let tiles = planner.launches * planner.strips(resident.tile) * row_tiles;
-        tiles as f64 / device.sm_count as f64 * RATES.tile(problem, resident, problem.outputs)
+        let Tiling { launches, strips, row_tiles, .. } = planner.tiling(resident.tile);
+        let tiles = launches * strips * row_tiles;
+        if resident.tile.is_tile_of_warp() {
+            return planner.warp_tile(resident.tile, problem.outputs).least(device, tiles);
+        }
+        tiles as f64 / device.sm_count as f64
+            * rates(resident.tile).tile(problem, resident, problem.outputs)
     };
-    quickest(planner.direct(needs), device, least_cycles, |resident| planner.tiled(resident))
+    quickest(planner.direct(), device, least_cycles, |resident| planner.tiled(resident))
 }
 
 impl Planner<'_> {
-    fn direct(&self, needs: Needs) -> (f64, BackwardPlan) {
-        let Self { problem, device, .. } = *self;
+    fn direct(&self) -> (f64, BackwardPlan) {
+        let Self { problem, device, needs, .. } = *self;
         let sums = |entries, addends, adjacent| {
             LaneGroups::summing(entries, addends, adjacent, device.sm_count)
         };
@@ -160,9 +187,23 @@ impl Planner<'_> {
         (cycles(inputs, plan.inputs, of_inputs) + cycles(weights, plan.weights, of_weights), plan)
     }
 
-    /// The columns of tiles in one launch, over all groups.
-    fn strips(&self, tile: &TileKernel) -> usize {
-        self.problem.groups * (self.problem.inputs / self.launches).div_ceil(tile.columns)
+    fn tiling(&self, tile: &TileKernel) -> Tiling {
+        let Self { problem, needs, taps, .. } = *self;
+        let gathers = tile.family == Family::Planar;
+        let scatters = !gathers && problem.window.is_some_and(|of| taps > 1 || of.stride > 1);
+        let launches =
+            if scatters && problem.options.deterministic && needs.input { taps } else { 1 };
+        let (rows, gathered_taps) =
+            if gathers { (padded_pixels(problem), taps) } else { (problem.rows(), 1) };
+        let columns = problem.inputs / launches / gathered_taps;
+        let strips = problem.groups * columns.div_ceil(tile.columns);
+        let row_tiles = rows.div_ceil(tile.rows);
+        Tiling { launches, columns, strips, row_tiles, scatters, gathered_taps }
+    }
+
+    fn warp_tile(&self, tile: &TileKernel, outputs: usize) -> WarpTile {
+        let terms = tile.thread_rows * (self.taps + PLANAR_STAGING);
+        PLANAR.tile(self.problem, tile, outputs, terms as f64)
     }
 
     fn allowed(&self, additions: usize) -> usize {
@@ -170,19 +211,20 @@ impl Planner<'_> {
     }
 
     fn tiled(&self, resident: ResidentTile) -> impl Iterator<Item = (f64, BackwardPlan)> {
-        let (strips, longest) = (self.strips(resident.tile), self.allowed(ADDITIONS));
-        let row_tiles = self.problem.rows().div_ceil(resident.tile.rows);
+        let tiling @ Tiling { strips, row_tiles, gathered_taps, .. } = self.tiling(resident.tile);
+        let longest = self.allowed(ADDITIONS);
         let rows = self.device.splits(resident, strips, [row_tiles, 1, longest]);
         rows.chain([(row_tiles, 1)]).flat_map(move |rows| {
-            let runs = [self.problem.outputs, resident.tile.depth, longest];
+            let runs = [self.problem.outputs, resident.tile.depth, longest / gathered_taps];
             let outputs = self.device.splits(resident, strips * rows.0, runs);
-            outputs.map(move |outputs| self.candidate(resident, rows, outputs))
+            outputs.map(move |outputs| self.candidate(resident, tiling, rows, outputs))
         })
     }
 
     fn candidate(
         &self,
         resident: ResidentTile,
+        tiling: Tiling,
         (row_splits, row_tiles): (usize, usize),
         (output_splits, outputs): (usize, usize),
     ) -> (f64, BackwardPlan) {
@@ -191,32 +233,36 @@ impl Planner<'_> {
             false if splits > 1 && most > 1 => most,
             _ => 0,
         };
+        let scattered_taps = self.taps / tiling.gathered_taps;
         let input_sharing =
-            sharing(output_splits, self.allowed(ATOMIC_INPUT_ADDITIONS) / self.taps);
+            sharing(output_splits, self.allowed(ATOMIC_INPUT_ADDITIONS) / scattered_taps)
+                .max(tiling.scatters.into());
         let weight_sharing = sharing(row_splits, self.allowed(ADDITIONS) / row_tiles);
         let grid = BackwardGrid {
             outputs_per_split: outputs as u32,
             output_splits: output_splits as u32,
             row_tiles_per_split: row_tiles as u32,
             row_splits: row_splits as u32,
-            columns: (problem.inputs / self.launches) as u32,
+            columns: tiling.columns as u32,
             tap: 0,
-            taps: self.launches as u32,
+            taps: tiling.launches as u32,
         };
-        let blocks = self.strips(resident.tile) * row_splits * output_splits;
+        let blocks = tiling.strips * row_splits * output_splits;
         let plan = BackwardPlan {
             kernel: BackwardKernel::Tiles { tile: resident.tile, grid, blocks },
-            inputs: Parts::of_wide(problem, output_splits, input_sharing.max(self.scatters.into())),
+            inputs: Parts::of_wide(problem, output_splits, input_sharing),
             weights: Parts::of_wide(problem, row_splits, weight_sharing),
         };
-        let tile = RATES.tile(problem, resident, outputs.min(problem.outputs));
-        let cycles = self.launches as f64 * RATES.grid(device, resident, blocks, row_tiles, tile)
+        let outputs = outputs.min(problem.outputs);
+        let launch = if resident.tile.is_tile_of_warp() {
+            self.warp_tile(resident.tile, outputs).grid(device, resident, blocks, row_tiles)
+        } else {
+            let rates = rates(resident.tile);
+            rates.grid(device, resident, blocks, row_tiles, rates.tile(problem, resident, outputs))
+        };
+        let cycles = tiling.launches as f64 * launch
             + plan.inputs.cycles(device, self.bytes[0], output_splits)
-            + plan.weights.cycles(
-                device,
-                self.bytes[1],
-                problem.rows().div_ceil(resident.tile.rows),
-            );
+            + plan.weights.cycles(device, self.bytes[1], tiling.row_tiles);
         (cycles, plan)
     }
 }

@@ -2,6 +2,7 @@
 
 use candle_core::DType;
 
+use super::super::table::TileKernel;
 use super::device::{Device, ResidentTile};
 use crate::problem::Problem;
 
@@ -37,10 +38,11 @@ pub(super) struct Rates {
 impl Rates {
     /// A tile kernel's block, over `steps` steps of one tile.
     pub fn tile(&self, problem: &Problem, resident: ResidentTile, steps: usize) -> f64 {
-        let (rows, columns) = (resident.tile.rows as f64, resident.tile.columns as f64);
+        let rows = resident.tile.computed_rows(problem.rows());
+        let columns = resident.tile.columns as f64;
         let ends = problem.ends as f64 / 2.0;
         let term = if problem.dtype == DType::F64 { self.term_f64 } else { self.term };
-        let term = ends * term + self.step / resident.tile.thread_rows as f64;
+        let term = ends * term + self.step / rows.min(resident.tile.thread_rows as f64);
         let staged = steps.next_multiple_of(resident.tile.depth) as f64;
         let cell = steps as f64 * term
             + ends * self.cell
@@ -66,7 +68,7 @@ impl Rates {
             let stalls = (7.0 / rows - blocks * 7.0 / 64.0).max(0.0);
             if blocks == 0.0 { 0.0 } else { (blocks + stalls) * block_cycles + latency / blocks }
         };
-        let (most, at_once) = (blocks.div_ceil(device.sm_count), resident.blocks_per_sm);
+        let (most, at_once) = (blocks.div_ceil(device.sm_count), resident.tiles_per_sm);
         (most / at_once) as f64 * wave(at_once) + wave(most % at_once) + self.tail * block_cycles
     }
 
@@ -83,6 +85,49 @@ impl Rates {
         let schedulers = device.sm_count as f64 * SCHEDULERS_PER_SM;
         let issue = threads as f64 / WARP / schedulers * (addends as f64 * term + self.cell);
         issue + addends as f64 * LOAD_LATENCY
+    }
+}
+
+/// The same for the kernels that give each warp a tile.
+pub(super) struct WarpRates {
+    pub term: f64,
+    pub term_f64: f64,
+    /// The rest of a step: its weights, its addresses and its sums.
+    pub step: f64,
+    /// Beginning and ending one of a thread's rows.
+    pub row: f64,
+}
+
+impl WarpRates {
+    /// A tile of `steps` steps, in each of which a lane has `terms`.
+    pub fn tile(&self, problem: &Problem, tile: &TileKernel, steps: usize, terms: f64) -> WarpTile {
+        let term = if problem.dtype == DType::F64 { self.term_f64 } else { self.term };
+        let step = terms * term * problem.ends as f64 / 2.0 + self.step;
+        let issue = steps as f64 * step + tile.thread_rows as f64 * self.row;
+        WarpTile { issue, waits: steps as f64 * LOAD_LATENCY }
+    }
+}
+
+/// A warp's time on one tile: the cycles that it takes from its scheduler, and those that it waits.
+#[derive(Clone, Copy)]
+pub(super) struct WarpTile {
+    issue: f64,
+    waits: f64,
+}
+
+impl WarpTile {
+    /// No grid of this many tiles is quicker.
+    pub fn least(&self, device: &Device, tiles: usize) -> f64 {
+        tiles as f64 * self.issue / device.sm_count as f64 / SCHEDULERS_PER_SM
+    }
+
+    /// `warps` of `tiles` tiles each. Other warps hide a warp's waits, but not the last one's.
+    pub fn grid(&self, device: &Device, resident: ResidentTile, warps: usize, tiles: usize) -> f64 {
+        let schedulers = device.sm_count * SCHEDULERS_PER_SM as usize;
+        let most = warps.div_ceil(schedulers) as f64;
+        let at_once = (resident.tiles_per_sm as f64 / SCHEDULERS_PER_SM).min(most);
+        let each = self.issue.max((self.issue + self.waits) / at_once);
+        tiles as f64 * (most * each + (self.issue + self.waits) / 2.0)
     }
 }
 
@@ -104,9 +149,9 @@ impl Device {
         let fewest = units.div_ceil((longest / unit).max(1));
         let sm_count = self.sm_count;
         let filling = move |times: usize| times * sm_count / blocks;
-        let waves = (1..=TRIES).map(move |waves| filling(waves * resident.blocks_per_sm));
+        let waves = (1..=TRIES).map(move |waves| filling(waves * resident.tiles_per_sm));
         let tried =
-            (fewest..fewest + TRIES).chain((1..resident.blocks_per_sm).map(filling)).chain(waves);
+            (fewest..fewest + TRIES).chain((1..resident.tiles_per_sm).map(filling)).chain(waves);
         tried.filter(move |splits| *splits >= fewest).map(move |splits| {
             let length = units.div_ceil(splits);
             (units.div_ceil(length), length * unit)

@@ -4,10 +4,13 @@ use candle_core::Result;
 
 use super::super::arguments::computed_in;
 use super::super::kernels::{backward_tiles, forward_tiles};
-use super::super::table::{TileKernel, tile_kernels};
+use super::super::table::{Family, TileKernel, tile_kernels};
 use crate::cuda::driver::Stream;
 use crate::error::refuse;
 use crate::problem::Problem;
+
+/// With fewer, lanes that run along the pixels would use little of each sector they load.
+const FEWEST_PLANAR_POSITIONS: usize = 8;
 
 /// A GPU, as one pass of one problem sees it.
 pub(in super::super) struct Device {
@@ -19,11 +22,11 @@ pub(in super::super) struct Device {
     pub allows_direct: bool,
 }
 
-/// A tile kernel, and how many of its blocks an SM holds at once.
+/// A tile kernel, and how many of its tiles an SM holds at once.
 #[derive(Clone, Copy)]
 pub(in super::super) struct ResidentTile {
     pub tile: &'static TileKernel,
-    pub blocks_per_sm: usize,
+    pub tiles_per_sm: usize,
 }
 
 impl Device {
@@ -32,9 +35,10 @@ impl Device {
         let forced = forced_kernel(problem, table, is_forward)?;
         let mut tiles = Vec::new();
         for tile in table.iter().filter(|tile| suits(tile, problem, is_forward)) {
-            // Where inputs are contiguous, a shallow chunk would use little of each sector it loads.
-            let coalesces = problem.positions > 1 || tile.depth >= 8;
-            if !forced.map_or(coalesces, |name| name == "tiles" || name == tile.name) {
+            let coalesces =
+                tile.family != Family::Planar || problem.positions >= FEWEST_PLANAR_POSITIONS;
+            let is_named = |name| name == tile.family_name() || name == tile.name;
+            if !forced.map_or(coalesces, is_named) {
                 continue;
             }
             let (threads, shared) = (tile.threads(), tile.shared_bytes);
@@ -42,7 +46,8 @@ impl Device {
                 true => stream.blocks_per_sm(&forward_tiles(tile), threads, shared)?,
                 false => stream.blocks_per_sm(&backward_tiles(tile), threads, shared)?,
             };
-            tiles.extend((blocks_per_sm > 0).then_some(ResidentTile { tile, blocks_per_sm }));
+            let tiles_per_sm = blocks_per_sm * tile.tiles_per_block();
+            tiles.extend((tiles_per_sm > 0).then_some(ResidentTile { tile, tiles_per_sm }));
         }
         let gpu = stream.gpu();
         Ok(Self {
@@ -55,12 +60,26 @@ impl Device {
 }
 
 pub(super) fn suits(tile: &TileKernel, problem: &Problem, is_forward: bool) -> bool {
-    (tile.is_forward, tile.ends, tile.real)
-        == (is_forward, problem.ends, computed_in(problem.dtype))
+    let fits_shape = match tile.family {
+        Family::Tiles => true,
+        Family::Stream => problem.positions == 1 && problem.window.is_none(),
+        // The kernel divides indices that may lie a tile past the end.
+        Family::Planar => is_forward || padded_pixels(problem) < (1 << 31) - tile.rows,
+    };
+    fits_shape
+        && (tile.is_forward, tile.ends, tile.real)
+            == (is_forward, problem.ends, computed_in(problem.dtype))
+}
+
+/// The rows of a planar backward kernel: one channel's pixels in all samples, with their padding.
+pub(super) fn padded_pixels(problem: &Problem) -> usize {
+    let image = problem.window.map_or(problem.positions, |of| of.padded().iter().product());
+    problem.batch.saturating_mul(image)
 }
 
 /// What `Options::kernel` names for this pass. It takes a list, with commas, of the table's rows,
-/// `forward_direct` and `backward_direct`; or `tiles` or `direct`, which hold for both passes.
+/// `forward_direct` and `backward_direct`; or `direct` or a family, which hold for each pass that
+/// has a suitable kernel.
 fn forced_kernel(
     problem: &Problem,
     table: &[TileKernel],
@@ -69,15 +88,18 @@ fn forced_kernel(
     let mut forced = None;
     for name in problem.options.forced_kernel.iter().flat_map(|list| list.split(',')) {
         let applies = match (name, table.iter().find(|tile| tile.name == name)) {
-            ("tiles" | "direct", _) => true,
+            ("direct", _) => true,
+            ("tiles" | "stream" | "planar", _) => table
+                .iter()
+                .any(|tile| tile.family_name() == name && suits(tile, problem, is_forward)),
             ("forward_direct", _) => is_forward,
             ("backward_direct", _) => !is_forward,
             (_, Some(tile)) if suits(tile, problem, tile.is_forward) => {
                 tile.is_forward == is_forward
             }
             _ => refuse!(
-                "kernel is {name:?}, expected tiles, direct, or a row of kernels/table.def for \
-                 the {} op in {}",
+                "kernel is {name:?}, expected direct, tiles, stream, planar, or a row of \
+                 kernels/table.def that suits this shape and the {} op in {}",
                 problem.op_name(),
                 problem.dtype.as_str()
             ),

@@ -1,8 +1,8 @@
 //! Forward's plan: a tile, and how to split the inputs so that the blocks fill the GPU.
 
 use super::super::arguments::{SplitK, computed_in};
-use super::super::table::TileKernel;
-use super::cost::{LAUNCH, Rates, quickest};
+use super::super::table::{Family, TileKernel};
+use super::cost::{LAUNCH, Rates, WarpRates, WarpTile, quickest};
 use super::device::{Device, ResidentTile};
 use super::lane_groups::LaneGroups;
 use crate::problem::Problem;
@@ -11,6 +11,8 @@ use crate::problem::Problem;
 /// within the accuracy table and `docs/rounding.md`.
 pub(super) const LONGEST_RUN: usize = 4096;
 const MOST_CHUNKS: usize = 256;
+/// The streaming and planar kernels may round their sum's rescaling at every step.
+const MOST_ONLINE_STEPS: usize = 32;
 
 const RATES: Rates = Rates {
     term: 12.0,
@@ -22,11 +24,15 @@ const RATES: Rates = Rates {
     tail: 0.1,
 };
 
+const STREAM: WarpRates = WarpRates { term: 17.0, term_f64: 125.0, step: 120.0, row: 150.0 };
+const PLANAR: WarpRates = WarpRates { term: 48.0, term_f64: 160.0, step: 80.0, row: 130.0 };
+
 #[derive(Debug)]
 pub(in super::super) struct ForwardPlan {
     /// `None` for the direct kernel.
     pub tile: Option<&'static TileKernel>,
     pub split: SplitK,
+    /// Or warps, where each has a tile.
     pub blocks: usize,
 }
 
@@ -51,20 +57,36 @@ pub(in super::super) fn forward(problem: &Problem, device: &Device) -> ForwardPl
         return direct.1;
     }
 
-    let least_cycles = |resident| {
-        tiles(resident) as f64 / device.sm_count as f64
-            * RATES.tile(problem, resident, problem.inputs)
+    let least_cycles = |resident: ResidentTile| match resident.tile.family {
+        Family::Tiles => {
+            tiles(resident) as f64 / device.sm_count as f64
+                * RATES.tile(problem, resident, problem.inputs)
+        }
+        _ => warp_tile(problem, resident.tile, problem.inputs).least(device, tiles(resident)),
     };
     quickest(direct, device, least_cycles, |resident| {
         let tiles = tiles(resident);
         let depth = resident.tile.depth;
-        let runs = [problem.inputs, depth, LONGEST_RUN.min(MOST_CHUNKS * depth)];
+        let most_chunks =
+            if resident.tile.family == Family::Tiles { MOST_CHUNKS } else { MOST_ONLINE_STEPS };
+        let runs = [problem.inputs, depth, LONGEST_RUN.min(most_chunks * depth)];
         device.splits(resident, tiles, runs).map(move |(splits, length)| {
-            let block = RATES.tile(problem, resident, length.min(problem.inputs));
+            let (blocks, inputs) = (tiles * splits, length.min(problem.inputs));
+            let cycles = match resident.tile.family {
+                Family::Tiles => {
+                    RATES.grid(device, resident, blocks, 1, RATES.tile(problem, resident, inputs))
+                }
+                _ => warp_tile(problem, resident.tile, inputs).grid(device, resident, blocks, 1),
+            };
             let [entries, splits_u32, length] = [entries, splits, length].map(|count| count as u32);
             let split = SplitK { entries, splits: splits_u32, length, lanes: 1 };
-            let plan = ForwardPlan { tile: Some(resident.tile), split, blocks: tiles * splits };
-            (RATES.grid(device, resident, plan.blocks, 1, block) + merging(splits), plan)
+            (cycles + merging(splits), ForwardPlan { tile: Some(resident.tile), split, blocks })
         })
     })
+}
+
+fn warp_tile(problem: &Problem, tile: &TileKernel, inputs: usize) -> WarpTile {
+    let rates = if tile.family == Family::Stream { STREAM } else { PLANAR };
+    let terms = tile.computed_rows(problem.rows()) * (tile.columns * tile.depth) as f64 / 32.0;
+    rates.tile(problem, tile, inputs.div_ceil(tile.depth), terms)
 }

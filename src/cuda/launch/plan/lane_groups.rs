@@ -8,6 +8,9 @@ const WARP: usize = 32;
 const THREADS_PER_SM: usize = 6144;
 /// Fewer addends for a lane would not pay for its group's reduction, or for another split.
 const ADDENDS_PER_LANE: usize = 8;
+/// About what the largest GPUs hold at once.
+const MERGING_THREADS: usize = 1 << 18;
+const ENTRIES_PER_SECTOR: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(in super::super) struct LaneGroups {
@@ -31,9 +34,11 @@ impl LaneGroups {
         Self::of([entries, splits, addends.div_ceil(splits), lanes], entries * splits)
     }
 
-    /// A group for each entry, to add up its splits.
+    /// A group for each entry, to add up its splits. A split's entries are adjacent, so with many
+    /// of them the groups stay small enough for a warp to read whole sectors.
     pub fn merging(entries: usize, splits: usize) -> Self {
-        Self::of([entries, splits, splits, lanes_for(splits / ADDENDS_PER_LANE)], entries)
+        let most = (MERGING_THREADS / entries.max(1)).max(WARP / ENTRIES_PER_SECTOR);
+        Self::of([entries, splits, splits, lanes_for(most.min(splits / ADDENDS_PER_LANE))], entries)
     }
 
     pub(super) fn threads(&self) -> usize {

@@ -23,7 +23,10 @@ fn device(problem: &Problem, sm_count: usize, is_forward: bool) -> Device {
         sm_count,
         memory_bytes_per_cycle: 12.0 * sm_count as f64,
         tiles: tiles
-            .map(|tile| ResidentTile { tile, blocks_per_sm: 512 / tile.threads() })
+            .map(|tile| ResidentTile {
+                tile,
+                tiles_per_sm: 512 / tile.threads() * tile.tiles_per_block(),
+            })
             .collect(),
         allows_direct: true,
     }

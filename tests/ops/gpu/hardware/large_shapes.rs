@@ -90,8 +90,11 @@ fn check_all(
     numbers: impl Strategy<Value = Recipe>,
     shape: fn(&mut StdRng, &Recipe) -> Recipe,
 ) {
-    // Half of the cases take the planner's choice, and the rest are forced either way.
-    let with_forced = |of: Backend| [of.forcing("tiles"), of.forcing("direct"), of.clone(), of];
+    // A third of the cases take the planner's choice, and the rest are forced each way.
+    let with_forced = |of: Backend| {
+        let forced = ["tiles", "stream", "planar", "direct"].map(|family| of.forcing(family));
+        forced.into_iter().chain([of.clone(), of])
+    };
     let backends: Vec<_> = cuda_backends().into_iter().flat_map(with_forced).collect();
     Pool::new(&backends[0].device).unwrap();
     let mut runner = TestRunner::new(Config { rng_seed: RngSeed::Fixed(0), ..Config::default() });

@@ -1,0 +1,38 @@
+// What the streaming and planar kernels share. Each warp has a tile of its own and reads global
+// memory straight into registers, so there is no staging and no barrier.
+#pragma once
+#include "tiles.cuh"
+
+// A row of table.def as a type.
+template <class T, int ENDS_, int ROWS_, int COLUMNS_, int DEPTH_, int THREAD_ROWS_, int BLOCKS_,
+          int KIB, int POLYNOMIALS>
+struct WarpTileTraits {
+    using Real = T;
+    static constexpr int ENDS = ENDS_, ROWS = ROWS_, COLUMNS = COLUMNS_, DEPTH = DEPTH_;
+    static constexpr int THREAD_ROWS = THREAD_ROWS_, BLOCKS = BLOCKS_, SHARED_BYTES = KIB * 1024;
+    static constexpr int WARPS = 4, THREADS = 32 * WARPS;
+    static_assert(POLYNOMIALS == 0, "these kernels have no bounded path");
+};
+
+INLINE u32 lane_in_warp() { return threadIdx.x % 32; }
+
+// Neighbouring tiles share their larger operand, and a block's warps find it in L1. The last
+// block's spare warps get a group that does not exist.
+template <class Traits> INLINE TileIndex tile_of_warp(u32 rows, u32 columns, u32 splits) {
+    // The shuffle tells the compiler that the whole warp has one tile.
+    u32 warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0);
+    return nth_tile(blockIdx.x * Traits::WARPS + warp, rows, columns, splits);
+}
+
+// Over each group of LANES neighbouring lanes.
+template <int LANES, class T> INLINE T lanes_sum(T x) {
+#pragma unroll
+    for (int step = LANES / 2; step > 0; step /= 2) x += __shfl_xor_sync(WHOLE_WARP, x, step);
+    return x;
+}
+template <int LANES, class T> INLINE T lanes_maximum(T x) {
+#pragma unroll
+    for (int step = LANES / 2; step > 0; step /= 2)
+        x = fmax(x, __shfl_xor_sync(WHOLE_WARP, x, step));
+    return x;
+}
