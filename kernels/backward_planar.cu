@@ -18,7 +18,8 @@ template <class Traits> struct Planar {
     static_assert(ROWS == 32 * THREAD_ROWS && Traits::COLUMNS == 1 && Traits::DEPTH == 1,
                   "a tile is one warp's");
     // Taps this far apart on the line share one staging of the gains.
-    static constexpr int HALO = Traits::SHARED_BYTES / Traits::WARPS / ENDS / sizeof(Gain<T>) - ROWS;
+    static constexpr int HALO =
+        Traits::SHARED_BYTES / Traits::WARPS / ENDS / sizeof(Gain<T>) - ROWS;
     static_assert(HALO >= 0, "table.def must give room for a tile's gains");
 
     using Gains = Gain<T>[ENDS][HALO + ROWS];
@@ -96,7 +97,7 @@ template <class Traits> struct Planar {
     // Stages `count` rows' gains, from `first`. A row that is no corner gets an infinite shift, and
     // so a flow of 0. Returns whether they are all ordinary.
     template <bool HALF> INLINE bool stage_gains(u32 channel_out, u32 first, u32 count) const {
-        #ifndef BATCH_
+#ifndef BATCH_
 #define BATCH_ 4
 #endif
         constexpr int BATCH = BATCH_;
@@ -141,7 +142,8 @@ template <class Traits> struct Planar {
 #pragma unroll
         for (int k = 0; k < THREAD_ROWS * ENDS; ++k) {
             int r = k / ENDS, end = k % ENDS;
-            Gain<T> by = (gains()[bound_reading<ENDS>(end, weight)] + start + lane_in_warp())[32 * r];
+            Gain<T> by =
+                (gains()[bound_reading<ENDS>(end, weight)] + start + lane_in_warp())[32 * r];
             T exponent = (fma(weight, x[r].of[end], bias) - by.shift) * inverse_temperature<T>(p);
             T flow = by.gain * power_of_number(exponent);
             x_gradients[r].of[end] = fma(weight, flow, x_gradients[r].of[end]);
@@ -192,10 +194,10 @@ template <class Traits> struct Planar {
                                                : stage_gains<false>(channel_out, first, count);
             }
             // NaN would reach the rows that are no corners.
-            Two<T> sums = ordinary & ordinary_x & is_ordinary_term(p, weight, bias) &
-                                  !is_nan(weight + bias)
-                              ? add_ordinary_terms(weight, bias, farthest - distance)
-                              : add_scalar_terms(weight, bias, farthest - distance);
+            Two<T> sums =
+                ordinary & ordinary_x & is_ordinary_term(p, weight, bias) & !is_nan(weight + bias)
+                    ? add_ordinary_terms(weight, bias, farthest - distance)
+                    : add_scalar_terms(weight, bias, farthest - distance);
             T total = warp_totals(sums);
             if (totals && lane_in_warp() % 16 == 0)
                 write_gradient(totals + first_weight + tap, total, adds);
@@ -222,7 +224,8 @@ template <class Traits> struct Planar {
                 warp.add_output(tile.group * p.outputs + output, ordinary, totals,
                                 weights.splits_per_part > 0 || warp.first_row > begin);
             hide(warp.first_row);
-            if (inputs.of[0] && inputs.splits_per_part > 0) warp.template write_pixels<true>(inputs);
+            if (inputs.of[0] && inputs.splits_per_part > 0)
+                warp.template write_pixels<true>(inputs);
             else if (inputs.of[0]) warp.template write_pixels<false>(inputs);
         }
     }

@@ -23,8 +23,8 @@ template <class Traits> struct Stream {
                       ROWS * DEPTH % THREADS == 0 && BATCH > 0,
                   "threads divide the staging evenly");
 
-    // A line has a value for each row and end of x. A weight's sign picks one of a step's two lines,
-    // which have the bounds in either order.
+    // A line has a value for each row and end of x. A weight's sign picks one of a step's two
+    // lines, which have the bounds in either order.
     struct Shared {
         RowValues<T, ENDS, ROWS * ENDS, DEPTH> gains, shifts;
     };
@@ -131,7 +131,8 @@ template <class Traits> struct Stream {
     }
 
     // The hot loops.
-    template <bool SHIFTED> INLINE void add_batch(const Batch& of, u32 step, Two<T> (&sums)[BATCH]) {
+    template <bool SHIFTED>
+    INLINE void add_batch(const Batch& of, u32 step, Two<T> (&sums)[BATCH]) {
         T inverse = inverse_temperature<T>(p), factors[BATCH];
         const Vector<T, 4>* lines[BATCH];
 #pragma unroll
@@ -174,7 +175,8 @@ template <class Traits> struct Stream {
         for (u32 r = 0; r < ROWS; ++r) {
 #pragma unroll
             for (int k = 0; k < BATCH * ENDS; ++k) {
-                u32 n = k / ENDS, end = k % ENDS, bound = bound_reading<ENDS>(end, of.weight[n].bits);
+                u32 n = k / ENDS, end = k % ENDS,
+                    bound = bound_reading<ENDS>(end, of.weight[n].bits);
                 if (first_row + r >= p.rows || first + n >= last_output) break;
                 Gain<T> by = {shared.gains.line(step + n, 0)[r * ENDS + bound],
                               shared.shifts.line(step + n, 0)[r * ENDS + bound]};

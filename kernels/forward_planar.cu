@@ -35,7 +35,8 @@ template <class Traits> struct Planar {
             u32 index = channel_out() * p.inputs + min(first + n, last - 1);
             Two<T> parameters = {
                 {element<T, HALF>(p, p.weight, index), element<T, HALF>(p, p.bias, index)}};
-            step.parameters[n] = mirrored(p, first + n < last ? parameters : masked_parameters<T>(p));
+            step.parameters[n] =
+                mirrored(p, first + n < last ? parameters : masked_parameters<T>(p));
         }
 #pragma unroll
         for (int n = 0; n < DEPTH; ++n) {

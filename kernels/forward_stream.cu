@@ -68,7 +68,8 @@ template <class Traits> struct Stream {
     static INLINE u32 own_column() { return lane_in_warp() / MERGERS % COLUMNS; }
     INLINE bool has_row(u32 r) const { return r == 0 || tile.row * ROWS + r < p.rows; }
 
-    // A WHOLE step ends before the edge and has contiguous inputs, so its loads differ by constants.
+    // A WHOLE step ends before the edge and has contiguous inputs, so its loads differ by
+    // constants.
     template <bool HALF, bool WHOLE, int N>
     INLINE void load_as(const u32 (&weight_starts)[N], u32 first, Step<N>& step) const {
         auto exists = [&](int n) { return WHOLE || first + 32 * n + lane_in_warp() < last; };
@@ -202,8 +203,8 @@ template <class Traits> struct Stream {
         Shifted<T> sums[ENDS] = {};
         bool is_summed = false;
         if constexpr (sizeof(T) == 4)
-            is_summed =
-                p.inputs >= SHORTEST_SCALED_ROW && ordinary_limit<T>(p) > 0 && warp.sum_scaled(sums);
+            is_summed = p.inputs >= SHORTEST_SCALED_ROW && ordinary_limit<T>(p) > 0 &&
+                        warp.sum_scaled(sums);
         u32 row = tile.row * ROWS + own_row(), column = tile.column * COLUMNS + own_column();
         bool exists = row < p.rows && column < p.outputs;
 #pragma unroll 1

@@ -28,7 +28,9 @@ template <class T> INLINE T not_a_number() { return __uint_as_float(0x7fc00000);
 template <class T> INLINE bool is_nan(T x) { return x != x; }
 template <class T> INLINE bool is_finite(T x) { return fabs(x) <= Limits<T>::MAX; }
 template <class T> INLINE bool is_infinite(T x) { return fabs(x) > Limits<T>::MAX; }
-template <class T> INLINE T clamp_finite(T x) { return fmin(fmax(x, -Limits<T>::MAX), Limits<T>::MAX); }
+template <class T> INLINE T clamp_finite(T x) {
+    return fmin(fmax(x, -Limits<T>::MAX), Limits<T>::MAX);
+}
 template <class T> INLINE T max_or_nan(T a, T b) { return a > b || is_nan(a) ? a : b; }
 #if __CUDA_ARCH__ >= 800
 template <> INLINE float max_or_nan(float a, float b) {
@@ -46,6 +48,7 @@ INLINE float power_of_two(float x) {
 }
 
 // 2^(k / 32). It stays in L1, where lanes may read different entries at once.
+// clang-format off
 __device__ const double FRACTIONAL_POWERS[32] = {
     1.0,                1.0218971486541166, 1.0442737824274138, 1.0671404006768237,
     1.0905077326652577, 1.1143867425958924, 1.1387886347566916, 1.1637248587775775,
@@ -56,6 +59,7 @@ __device__ const double FRACTIONAL_POWERS[32] = {
     1.681792830507429,  1.718619298122478,  1.7562521603732995, 1.7947090750031072,
     1.8340080864093424, 1.8741676341103,    1.9152065613971474, 1.9571441241754002,
 };
+// clang-format on
 
 // Shorter than exp2, with no branch, and good to 1e-15 of a normal result. It is 0 from −1023 down,
 // and does not keep NaN.
@@ -73,7 +77,8 @@ INLINE double power_of_number(double x) {
     power = fma(power, fraction, 1.0);
     u32 steps = __double2loint(rounded);
     double step = __ldg(FRACTIONAL_POWERS + steps % 32);
-    return power * __hiloint2double(__double2hiint(step) + (steps / 32 << 20), __double2loint(step));
+    return power *
+           __hiloint2double(__double2hiint(step) + (steps / 32 << 20), __double2loint(step));
 }
 INLINE float power_of_number(float x) { return power_of_two(x); }
 INLINE double power_of_two(double x) { return is_nan(x) ? x : power_of_number(x); }

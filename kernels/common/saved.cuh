@@ -19,8 +19,8 @@ INLINE u64 saved_shift_index(const Problem& p, u32 index) {
     return u64(output_entries(p)) * p.ends + index;
 }
 
-// Saves the mirrored sum `s`, whose value is `y`, at `index` = entry·ends + bound. It is ORDINARY if
-// `y` is finite and the temperature is not huge.
+// Saves the mirrored sum `s`, whose value is `y`, at `index` = entry·ends + bound. It is ORDINARY
+// if `y` is finite and the temperature is not huge.
 template <bool ORDINARY, class T>
 INLINE void save(const Problem& p, Target saved, u32 index, Shifted<T> s, T y) {
     T scale = fabs(inverse_temperature<T>(p)), exponent = y * scale;

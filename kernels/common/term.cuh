@@ -47,8 +47,9 @@ template <class T> struct alignas(2 * sizeof(T)) Shifted {
     }
 };
 
-// A sum whose shift is a whole number in units of term / |t|, as a `Shifted`. Its exponent goes into
-// the shift, which is exact. What the shift then loses as its units change goes back into the sum.
+// A sum whose shift is a whole number in units of term / |t|, as a `Shifted`. Its exponent goes
+// into the shift, which is exact. What the shift then loses as its units change goes back into the
+// sum.
 INLINE Shifted<float> unscaled(const Problem& p, float whole, float sum) {
     int exponent = (__float_as_int(sum) >> 23) - 127;
     whole += exponent;
