@@ -97,10 +97,7 @@ template <class Traits> struct Planar {
     // Stages `count` rows' gains, from `first`. A row that is no corner gets an infinite shift, and
     // so a flow of 0. Returns whether they are all ordinary.
     template <bool HALF> INLINE bool stage_gains(u32 channel_out, u32 first, u32 count) const {
-#ifndef BATCH_
-#define BATCH_ 4
-#endif
-        constexpr int BATCH = BATCH_;
+        constexpr int BATCH = 4;
         bool ordinary = true;
         __syncwarp();
 #pragma unroll 1

@@ -18,6 +18,10 @@ constexpr float LEAST_SUM = 0x1p-88f, LARGEST_SUM = 0x1p120f;
 // Beyond this term / t, a tile's outputs are seldom close enough to share a shift.
 constexpr float LARGEST_SHIFT = 1000;
 
+// How a step is loaded. One that is contiguous also ends before the edge, so its loads differ by
+// constants. If it is aligned too, a lane takes neighbouring inputs, in one load.
+enum class Access { Aligned, Contiguous, Any };
+
 template <class Traits> struct Stream {
     using T = typename Traits::Real;
     static constexpr int ENDS = Traits::ENDS, ROWS = Traits::ROWS, COLUMNS = Traits::COLUMNS;
@@ -28,16 +32,17 @@ template <class Traits> struct Stream {
                   "lanes divide the inputs and the merging evenly");
 
     struct Shared {
-        Vector<float, ENDS> sums[Traits::WARPS][ENTRIES][32 + MERGERS];
+        Vector<T, ENDS> sums[Traits::WARPS][ENTRIES][32 + MERGERS];
     };
-    // A lane's operands for one step.
+    using Run = Vector<T, LANE_INPUTS>;
+    // A lane's operands for one step, for N columns.
     template <int N> struct Step {
-        T x[ROWS][ENDS][LANE_INPUTS];
+        Run x[ROWS][ENDS];
         Two<T> parameters[N][LANE_INPUTS];
 
         // A weight of 0 counts as negative.
         INLINE T read(int r, int c, int bound, int n) const {
-            return parameters[c][n].of[0] > 0 ? x[r][bound][n] : x[r][ENDS - 1 - bound][n];
+            return parameters[c][n].of[0] > 0 ? x[r][bound].of[n] : x[r][ENDS - 1 - bound].of[n];
         }
         INLINE T term(int r, int c, int bound, int n) const {
             return fma(parameters[c][n].of[0], read(r, c, bound, n), parameters[c][n].of[1]);
@@ -68,47 +73,70 @@ template <class Traits> struct Stream {
     static INLINE u32 own_column() { return lane_in_warp() / MERGERS % COLUMNS; }
     INLINE bool has_row(u32 r) const { return r == 0 || tile.row * ROWS + r < p.rows; }
 
-    // A WHOLE step ends before the edge and has contiguous inputs, so its loads differ by
-    // constants.
-    template <bool HALF, bool WHOLE, int N>
-    INLINE void load_as(const u32 (&weight_starts)[N], u32 first, Step<N>& step) const {
-        auto exists = [&](int n) { return WHOLE || first + 32 * n + lane_in_warp() < last; };
-        auto at = [&](Source data, u32 start, u32 stride, int n) {
-            return WHOLE ? element<T, HALF>(p, data, u64(start + first) + 32 * n)
-                         : element<T, HALF>(p, data, start + (first + 32 * n) * stride);
-        };
+    // A lane's elements of one row for one step, not yet widened. Past the edge they are 0.
+    template <bool HALF, Access ACCESS>
+    INLINE Run load_run(Source data, u32 start, u32 stride, u32 first) const {
+        if (ACCESS == Access::Aligned)
+            return static_cast<const Run*>(
+                data)[(start - lane_in_warp() + first) / LANE_INPUTS + lane_in_warp()];
+        Run run = {};
 #pragma unroll
-        for (int k = 0; k < N * LANE_INPUTS; ++k) {
-            int c = k / LANE_INPUTS, n = k % LANE_INPUTS;
-            step.parameters[c][n] = masked_parameters<T>(p);
-            if (exists(n))
-                step.parameters[c][n] = {
-                    {at(p.weight, weight_starts[c], 1, n), at(p.bias, weight_starts[c], 1, n)}};
+        for (int n = 0; n < LANE_INPUTS; ++n) {
+            u64 index = ACCESS == Access::Contiguous ? u64(start + first) + 32 * n
+                                                     : start + (first + 32 * n) * stride;
+            if (exists<ACCESS>(first, n)) run.of[n] = Raw<T>::template load<HALF>(data, index).bits;
+        }
+        return run;
+    }
+
+    template <Access ACCESS> INLINE bool exists(u32 first, int n) const {
+        return ACCESS != Access::Any || first + 32 * n + lane_in_warp() < last;
+    }
+
+    template <bool HALF, Access ACCESS, int N>
+    INLINE void load_as(const u32 (&weight_starts)[N], u32 first, Step<N>& step) const {
+        Run weights[N], biases[N];
+#pragma unroll
+        for (int c = 0; c < N; ++c) {
+            weights[c] = load_run<HALF, ACCESS>(p.weight, weight_starts[c], 1, first);
+            biases[c] = load_run<HALF, ACCESS>(p.bias, weight_starts[c], 1, first);
         }
 #pragma unroll
-        for (int r = 0; r < ROWS; ++r) {
-            if (!has_row(r)) break;
+        for (int k = 0; k < ROWS * ENDS && has_row(k / ENDS); ++k)
+            step.x[k / ENDS][k % ENDS] = load_run<HALF, ACCESS>(
+                k % ENDS ? p.upper : p.lower, row_starts[k / ENDS], p.channel_stride, first);
+
+        // Only now may anything wait for a load.
+        auto widened = [&](T bits) { return HALF ? widen(__float_as_uint(bits), p.dtype) : bits; };
 #pragma unroll
-            for (int k = 0; k < ENDS * LANE_INPUTS; ++k) {
-                int end = k / LANE_INPUTS, n = k % LANE_INPUTS;
-                step.x[r][end][n] =
-                    exists(n) ? at(end ? p.upper : p.lower, row_starts[r], p.channel_stride, n) : 0;
+        for (int n = 0; n < LANE_INPUTS; ++n) {
+#pragma unroll
+            for (int c = 0; c < N; ++c) {
+                Two<T> loaded = {{widened(weights[c].of[n]), widened(biases[c].of[n])}};
+                step.parameters[c][n] = exists<ACCESS>(first, n) ? loaded : masked_parameters<T>(p);
             }
+#pragma unroll
+            for (int k = 0; HALF && k < ROWS * ENDS && has_row(k / ENDS); ++k)
+                step.x[k / ENDS][k % ENDS].of[n] = widened(step.x[k / ENDS][k % ENDS].of[n]);
         }
     }
 
     template <int N>
     INLINE void load(const u32 (&weight_starts)[N], u32 first, Step<N>& step) const {
-        bool whole = first + DEPTH <= last && p.channel_stride == 1, half = is_half<T>(p.dtype);
-        if (whole && !half) load_as<false, true>(weight_starts, first, step);
-        else if (whole) load_as<true, true>(weight_starts, first, step);
-        else if (half) load_as<true, false>(weight_starts, first, step);
-        else load_as<false, false>(weight_starts, first, step);
+        bool contiguous = first + DEPTH <= last && p.channel_stride == 1;
+        bool aligned = (u64(p.lower) | u64(p.upper) | u64(p.weight) | u64(p.bias)) % 16 == 0 &&
+                       (p.inputs | p.sample_stride) % LANE_INPUTS == 0;
+        if (is_half<T>(p.dtype)) {
+            if (contiguous) load_as<true, Access::Contiguous>(weight_starts, first, step);
+            else load_as<true, Access::Any>(weight_starts, first, step);
+        } else if (!contiguous) load_as<false, Access::Any>(weight_starts, first, step);
+        else if (aligned) load_as<false, Access::Aligned>(weight_starts, first, step);
+        else load_as<false, Access::Contiguous>(weight_starts, first, step);
     }
 
     // The warp's totals for this lane's own output. The transpose through shared memory lets all
     // outputs be added up at once.
-    static INLINE Vector<float, ENDS> own_totals(const float (&sums)[ROWS][COLUMNS][ENDS]) {
+    static INLINE Vector<T, ENDS> own_totals(const T (&sums)[ROWS][COLUMNS][ENDS]) {
         auto& lanes_sums = shared_memory<Shared, Traits::SHARED_BYTES>().sums[threadIdx.x / 32];
 #pragma unroll
         for (int k = 0; k < ENTRIES * ENDS; ++k)
@@ -116,7 +144,7 @@ template <class Traits> struct Stream {
                 sums[k / ENDS / COLUMNS][k / ENDS % COLUMNS][k % ENDS];
         __syncwarp();
         auto parts = lanes_sums[lane_in_warp() / MERGERS] + lane_in_warp() % MERGERS;
-        Vector<float, ENDS> totals = {};
+        Vector<T, ENDS> totals = {};
 #pragma unroll
         for (int k = 0; k < ENTRIES * ENDS; ++k)
             totals.of[k % ENDS] += parts[k / ENDS * MERGERS].of[k % ENDS];
@@ -126,18 +154,18 @@ template <class Traits> struct Stream {
     }
 
     // In units of term / t: a whole number near the largest of the first row's terms.
-    INLINE float guess_shift(const Step<COLUMNS>& step) const {
-        float peak = -Limits<float>::MAX;
+    INLINE T guess_shift(const Step<COLUMNS>& step) const {
+        T peak = -Limits<T>::MAX;
 #pragma unroll
         for (int k = 0; k < COLUMNS * LANE_INPUTS; ++k)
-            peak = fmaxf(peak, step.term(0, k / LANE_INPUTS, 0, k % LANE_INPUTS) *
-                                   inverse_temperature<float>(p));
-        return rintf(lanes_maximum<32>(peak));
+            peak = fmax(peak, step.term(0, k / LANE_INPUTS, 0, k % LANE_INPUTS) *
+                                  inverse_temperature<T>(p));
+        return rint(lanes_maximum<32>(peak));
     }
 
     // Returns whether `merged` holds the sums of this lane's own output.
-    INLINE bool sum_scaled(Shifted<float> (&merged)[ENDS]) const {
-        float sums[ROWS][COLUMNS][ENDS] = {}, inverse = inverse_temperature<float>(p), shift = 0;
+    INLINE bool sum_scaled(Shifted<T> (&merged)[ENDS]) const {
+        T sums[ROWS][COLUMNS][ENDS] = {}, inverse = inverse_temperature<T>(p), shift = 0;
         u32 weight_starts[COLUMNS];
 #pragma unroll
         for (int c = 0; c < COLUMNS; ++c) weight_starts[c] = weight_start(c);
@@ -157,11 +185,11 @@ template <class Traits> struct Stream {
                 }
             }
         }
-        Vector<float, ENDS> totals = own_totals(sums);
+        Vector<T, ENDS> totals = own_totals(sums);
         bool in_range = true;
 #pragma unroll
         for (int end = 0; end < ENDS; ++end) {
-            float total = is_soft_minimum(p) ? totals.of[ENDS - 1 - end] : totals.of[end];
+            T total = is_soft_minimum(p) ? totals.of[ENDS - 1 - end] : totals.of[end];
             in_range &= total >= LEAST_SUM & total <= LARGEST_SUM;
             merged[end] = unscaled(p, shift, total);
         }
@@ -201,10 +229,8 @@ template <class Traits> struct Stream {
         Stream warp = {p, tile, tile.split * k.length, min((tile.split + 1) * k.length, p.inputs)};
         warp.locate_rows();
         Shifted<T> sums[ENDS] = {};
-        bool is_summed = false;
-        if constexpr (sizeof(T) == 4)
-            is_summed = p.inputs >= SHORTEST_SCALED_ROW && ordinary_limit<T>(p) > 0 &&
-                        warp.sum_scaled(sums);
+        bool is_summed =
+            p.inputs >= SHORTEST_SCALED_ROW && ordinary_limit<T>(p) > 0 && warp.sum_scaled(sums);
         u32 row = tile.row * ROWS + own_row(), column = tile.column * COLUMNS + own_column();
         bool exists = row < p.rows && column < p.outputs;
 #pragma unroll 1

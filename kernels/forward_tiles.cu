@@ -182,7 +182,7 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
             if (!started) return;
 #pragma unroll
             for (int k = 0; k < SUMS; ++k) {
-                Shifted<float> sum = unscaled(p, shifts[k], total(k));
+                Shifted<T> sum = unscaled(p, shifts[k], total(k));
                 shifts[k] = sum.shift, total(k) = sum.sum;
             }
         };

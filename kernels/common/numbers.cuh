@@ -81,7 +81,12 @@ INLINE double power_of_number(double x) {
            __hiloint2double(__double2hiint(step) + (steps / 32 << 20), __double2loint(step));
 }
 INLINE float power_of_number(float x) { return power_of_two(x); }
-INLINE double power_of_two(double x) { return is_nan(x) ? x : power_of_number(x); }
+INLINE double power_of_two(double x) {
+    // An upper word of all ones is NaN. Selecting only that leaves the compiler nothing to branch
+    // on.
+    double power = power_of_number(x);
+    return __hiloint2double(is_nan(x) ? -1 : __double2hiint(power), __double2loint(power));
+}
 
 INLINE float logarithm(float x) { return log2f(x); }
 INLINE double logarithm(double x) { return log2(x); }

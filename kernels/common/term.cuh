@@ -47,15 +47,16 @@ template <class T> struct alignas(2 * sizeof(T)) Shifted {
     }
 };
 
-// A sum whose shift is a whole number in units of term / |t|, as a `Shifted`. Its exponent goes
-// into the shift, which is exact. What the shift then loses as its units change goes back into the
-// sum.
-INLINE Shifted<float> unscaled(const Problem& p, float whole, float sum) {
-    int exponent = (__float_as_int(sum) >> 23) - 127;
-    whole += exponent;
-    float shift = whole * fabs(temperature<float>(p));
-    return {shift, sum * __int_as_float(u32(127 - exponent) << 23) *
-                       power_of_two(fma(-shift, fabs(inverse_temperature<float>(p)), whole))};
+// A sum whose shift is a whole number in units of term / |t|, as a `Shifted`. What the shift loses
+// to rounding as its units change goes into the sum.
+template <class T> INLINE Shifted<T> unscaled(const Problem& p, T whole, T sum) {
+    // A float's logarithm is too coarse far from 1, so its exponent goes into the shift, exactly.
+    if constexpr (sizeof(T) == 4) {
+        int exponent = (__float_as_int(sum) >> 23) - 127;
+        whole += exponent, sum *= __int_as_float(u32(127 - exponent) << 23);
+    }
+    T shift = whole * fabs(temperature<T>(p));
+    return {shift, sum * power_of_two(fma(-shift, fabs(inverse_temperature<T>(p)), whole))};
 }
 
 // Each move of a shift rounds its sum, so it stays until an exponent passes this.

@@ -73,7 +73,7 @@ template <int ROWS, int DEPTH, int THREADS> struct Stager {
 template <class T> struct Raw {
     T bits;
 
-    template <bool HALF, bool AHEAD = false> static INLINE Raw load(Source data, u32 index) {
+    template <bool HALF, bool AHEAD = false> static INLINE Raw load(Source data, u64 index) {
         if (HALF) return {T(__uint_as_float(__ldg(static_cast<const u16*>(data) + index)))};
         const T* address = static_cast<const T*>(data) + index;
 #if __CUDA_ARCH__ >= 800 && __CUDACC_VER_MAJOR__ * 100 + __CUDACC_VER_MINOR__ >= 1104

@@ -23,7 +23,7 @@ pub(crate) use window::Window;
 /// With a [`window`](Self::window) it is a convolution, described as the dense op on its patches,
 /// which need not exist in memory. `x` is then the images, `[B, CI, H, W]`, and `weight` and `bias`
 /// are `[CO, CI/G·KH·KW]`. Input `(c·KH + ky)·KW + kx` of a group is tap `(ky, kx)` of its channel `c`.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) struct Problem {
     pub batch: usize,
     pub groups: usize,

@@ -27,6 +27,10 @@ impl Stream {
         Ok(Self { modules: Modules::of(raw.context(), variant)?, device, raw })
     }
 
+    pub fn ordinal(&self) -> usize {
+        self.raw.context().ordinal()
+    }
+
     pub fn gpu(&self) -> &'static Gpu {
         self.modules.gpu
     }

@@ -8,7 +8,7 @@ use super::arguments::{
 };
 use super::kernels::{BACKWARD_DIRECT, BACKWARD_MERGE, ZERO, backward_tiles, grid};
 use super::operands::{contiguous, describe, row_major_copy};
-use super::plan::{self, BackwardKernel, Device, LaneGroups, Parts};
+use super::plan::{self, BackwardKernel, LaneGroups, Parts};
 use crate::cuda::driver::{Address, Borrows, Contents, Grid, Stream};
 use crate::problem::{Gradients, Needs, Operands, Problem, untracked};
 
@@ -32,7 +32,7 @@ pub(crate) fn backward(
     }
 
     let real = computed_in(problem.dtype);
-    let plan = plan::backward(problem, needs, &Device::of(&stream, problem, false)?);
+    let plan = plan::backward(&stream, problem, needs)?;
     let mut inputs = Workspace::new(&stream, problem, wanted[0], lens[0], plan.inputs)?;
     let mut weights = Workspace::new(&stream, problem, wanted[1], lens[1], plan.weights)?;
     // A launch for one tap needs that tap's weights side by side.

@@ -5,7 +5,7 @@ use candle_core::Result;
 use super::arguments::{ForwardTargets, computed_in};
 use super::kernels::{FORWARD_DIRECT, FORWARD_MERGE, forward_tiles, grid};
 use super::operands::describe;
-use super::plan::{self, Device, ForwardPlan, LaneGroups};
+use super::plan::{self, ForwardPlan, LaneGroups};
 use crate::cuda::driver::{Contents::Unwritten, Stream};
 use crate::problem::{Forward, Operands, Problem, untracked};
 
@@ -19,8 +19,7 @@ pub(crate) fn forward(problem: &Problem, operands: &Operands, keep: bool) -> Res
     let mut saved = keep.then(|| shifts_and_sums("the sums kept for backward", 1)).transpose()?;
 
     if len > 0 {
-        let device = Device::of(&stream, problem, true)?;
-        let ForwardPlan { tile, split, blocks } = plan::forward(problem, &device);
+        let ForwardPlan { tile, split, blocks } = plan::forward(&stream, problem)?;
         let splits = split.splits as usize;
         let mut partials =
             (splits > 1).then(|| shifts_and_sums("partial sums", splits)).transpose()?;

@@ -79,6 +79,16 @@ impl TileKernel {
         rows.next_multiple_of(unit) as f64 / rows.div_ceil(self.rows) as f64
     }
 
+    /// The same for one of its threads.
+    pub(super) fn computed_thread_rows(&self, rows: usize) -> f64 {
+        self.computed_rows(rows).min(self.thread_rows as f64)
+    }
+
+    /// How many steps a block's tile computes, to cover `steps`.
+    pub(super) fn computed_steps(&self, steps: usize) -> usize {
+        steps.next_multiple_of(if self.family == Family::Stream { self.depth / 8 } else { 1 })
+    }
+
     pub(super) fn grid(&self, tiles: usize) -> Grid {
         let blocks = tiles.div_ceil(self.tiles_per_block());
         Grid { blocks, threads: self.threads(), shared_bytes: self.shared_bytes }

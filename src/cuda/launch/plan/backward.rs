@@ -20,24 +20,31 @@ const ATOMIC_TRAFFIC: f64 = 0.25;
 const RATES: Rates = Rates {
     term: 18.3,
     term_f64: 105.0,
-    step: 20.0,
+    step: 32.0,
     staging: 48.0,
     cell: 100.0,
     direct_term: 190.0,
     tail: 0.2,
 };
 
-const STREAM: Rates = Rates { step: 70.0, staging: 6.0, cell: 130.0, ..RATES };
 const PLANAR: WarpRates = WarpRates { term: 33.0, term_f64: 130.0, step: 80.0, row: 250.0 };
 /// Staging an output's gains takes a planar kernel as long as this many taps.
 const PLANAR_STAGING: usize = 8;
 
 /// For a kernel whose blocks have the tiles.
 fn rates(tile: &TileKernel) -> Rates {
-    if tile.family == Family::Stream { STREAM } else { RATES }
+    match tile.family {
+        // A deeper one has more outputs under way at once.
+        Family::Stream => {
+            let depth = tile.depth as f64;
+            let (term, step) = (16.0 + 72.0 / depth, 65.0 + 900.0 / depth);
+            Rates { term, step, staging: 6.0, ..RATES }
+        }
+        _ => RATES,
+    }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(in super::super) struct BackwardPlan {
     pub kernel: BackwardKernel,
     pub inputs: Parts,
@@ -54,7 +61,7 @@ impl BackwardPlan {
     }
 }
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(in super::super) enum BackwardKernel {
     /// Launched once for each of `grid.taps`.
     Tiles {
@@ -130,8 +137,7 @@ struct Tiling {
     gathered_taps: usize,
 }
 
-/// The output must not be empty, and there must be inputs.
-pub(in super::super) fn backward(problem: &Problem, needs: Needs, device: &Device) -> BackwardPlan {
+pub(super) fn search(problem: &Problem, needs: Needs, device: &Device) -> BackwardPlan {
     let size = computed_in(problem.dtype).size_in_bytes();
     let taps = problem.window.map_or(1, |window| window.taps());
     let planner = Planner {
@@ -258,7 +264,14 @@ impl Planner<'_> {
             self.warp_tile(resident.tile, outputs).grid(device, resident, blocks, row_tiles)
         } else {
             let rates = rates(resident.tile);
-            rates.grid(device, resident, blocks, row_tiles, rates.tile(problem, resident, outputs))
+            rates.grid(
+                device,
+                problem,
+                resident,
+                blocks,
+                row_tiles,
+                rates.tile(problem, resident, outputs),
+            )
         };
         let cycles = tiling.launches as f64 * launch
             + plan.inputs.cycles(device, self.bytes[0], output_splits)

@@ -42,9 +42,9 @@ impl Rates {
         let columns = resident.tile.columns as f64;
         let ends = problem.ends as f64 / 2.0;
         let term = if problem.dtype == DType::F64 { self.term_f64 } else { self.term };
-        let term = ends * term + self.step / rows.min(resident.tile.thread_rows as f64);
+        let term = ends * term + self.step / resident.tile.computed_thread_rows(problem.rows());
         let staged = steps.next_multiple_of(resident.tile.depth) as f64;
-        let cell = steps as f64 * term
+        let cell = resident.tile.computed_steps(steps) as f64 * term
             + ends * self.cell
             + staged * self.staging * (1.0 / rows + ends / columns);
         cell * rows * columns / WARP / SCHEDULERS_PER_SM
@@ -54,6 +54,7 @@ impl Rates {
     pub fn grid(
         &self,
         device: &Device,
+        problem: &Problem,
         resident: ResidentTile,
         blocks: usize,
         tiles: usize,
@@ -63,8 +64,9 @@ impl Rates {
         let latency = (tiles * resident.tile.thread_rows) as f64 * LATENCY_PER_ROW;
         let warps = resident.tile.threads() as f64 / WARP / SCHEDULERS_PER_SM;
         // A scheduler hides its latencies with about 64 rows, over all of its warps.
+        let rows = warps * resident.tile.computed_thread_rows(problem.rows());
         let wave = |blocks: usize| {
-            let (blocks, rows) = (blocks as f64, warps * resident.tile.thread_rows as f64);
+            let blocks = blocks as f64;
             let stalls = (7.0 / rows - blocks * 7.0 / 64.0).max(0.0);
             if blocks == 0.0 { 0.0 } else { (blocks + stalls) * block_cycles + latency / blocks }
         };

@@ -9,11 +9,8 @@ use crate::cuda::driver::Stream;
 use crate::error::refuse;
 use crate::problem::Problem;
 
-/// With fewer, lanes that run along the pixels would use little of each sector they load.
-const FEWEST_PLANAR_POSITIONS: usize = 8;
-
 /// A GPU, as one pass of one problem sees it.
-pub(in super::super) struct Device {
+pub(super) struct Device {
     pub sm_count: usize,
     /// The whole GPU's, for each cycle of an SM.
     pub memory_bytes_per_cycle: f64,
@@ -24,7 +21,7 @@ pub(in super::super) struct Device {
 
 /// A tile kernel, and how many of its tiles an SM holds at once.
 #[derive(Clone, Copy)]
-pub(in super::super) struct ResidentTile {
+pub(super) struct ResidentTile {
     pub tile: &'static TileKernel,
     pub tiles_per_sm: usize,
 }
@@ -35,10 +32,8 @@ impl Device {
         let forced = forced_kernel(problem, table, is_forward)?;
         let mut tiles = Vec::new();
         for tile in table.iter().filter(|tile| suits(tile, problem, is_forward)) {
-            let coalesces =
-                tile.family != Family::Planar || problem.positions >= FEWEST_PLANAR_POSITIONS;
             let is_named = |name| name == tile.family_name() || name == tile.name;
-            if !forced.map_or(coalesces, is_named) {
+            if !forced.map_or(coalesces(tile, problem), is_named) {
                 continue;
             }
             let (threads, shared) = (tile.threads(), tile.shared_bytes);
@@ -69,6 +64,11 @@ pub(super) fn suits(tile: &TileKernel, problem: &Problem, is_forward: bool) -> b
     fits_shape
         && (tile.is_forward, tile.ends, tile.real)
             == (is_forward, problem.ends, computed_in(problem.dtype))
+}
+
+/// With few positions, lanes that run along the pixels would use little of each sector they load.
+pub(super) fn coalesces(tile: &TileKernel, problem: &Problem) -> bool {
+    tile.family != Family::Planar || problem.positions >= 8
 }
 
 /// The rows of a planar backward kernel: one channel's pixels in all samples, with their padding.

@@ -24,10 +24,10 @@ const RATES: Rates = Rates {
     tail: 0.1,
 };
 
-const STREAM: WarpRates = WarpRates { term: 17.0, term_f64: 125.0, step: 120.0, row: 150.0 };
+const STREAM: WarpRates = WarpRates { term: 9.5, term_f64: 100.0, step: 195.0, row: 150.0 };
 const PLANAR: WarpRates = WarpRates { term: 48.0, term_f64: 160.0, step: 80.0, row: 130.0 };
 
-#[derive(Debug)]
+#[derive(Clone, Copy, Debug)]
 pub(in super::super) struct ForwardPlan {
     /// `None` for the direct kernel.
     pub tile: Option<&'static TileKernel>,
@@ -36,8 +36,7 @@ pub(in super::super) struct ForwardPlan {
     pub blocks: usize,
 }
 
-/// The output must not be empty.
-pub(in super::super) fn forward(problem: &Problem, device: &Device) -> ForwardPlan {
+pub(super) fn search(problem: &Problem, device: &Device) -> ForwardPlan {
     let entries = problem.output_len();
     let partial_bytes = 2 * problem.ends * computed_in(problem.dtype).size_in_bytes() * entries;
     let merging = |splits: usize| match splits {
@@ -73,9 +72,14 @@ pub(in super::super) fn forward(problem: &Problem, device: &Device) -> ForwardPl
         device.splits(resident, tiles, runs).map(move |(splits, length)| {
             let (blocks, inputs) = (tiles * splits, length.min(problem.inputs));
             let cycles = match resident.tile.family {
-                Family::Tiles => {
-                    RATES.grid(device, resident, blocks, 1, RATES.tile(problem, resident, inputs))
-                }
+                Family::Tiles => RATES.grid(
+                    device,
+                    problem,
+                    resident,
+                    blocks,
+                    1,
+                    RATES.tile(problem, resident, inputs),
+                ),
                 _ => warp_tile(problem, resident.tile, inputs).grid(device, resident, blocks, 1),
             };
             let [entries, splits_u32, length] = [entries, splits, length].map(|count| count as u32);

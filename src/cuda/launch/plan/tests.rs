@@ -4,11 +4,11 @@ use proptest::test_runner::{Config, RngSeed};
 
 use super::super::table::tile_kernels;
 use super::backward::{ADDITIONS, ATOMIC_INPUT_ADDITIONS};
-use super::device::{ResidentTile, suits};
+use super::device::{ResidentTile, coalesces, suits};
 use super::forward::LONGEST_RUN;
 use super::*;
 use crate::Options;
-use crate::problem::{Needs, Problem};
+use crate::problem::Window;
 
 const BOTH: Needs = Needs { input: true, weights: true };
 
@@ -19,6 +19,7 @@ fn problem([batch, inputs, outputs, positions]: [usize; 4], deterministic: bool)
 
 fn device(problem: &Problem, sm_count: usize, is_forward: bool) -> Device {
     let tiles = tile_kernels(90).iter().filter(|tile| suits(tile, problem, is_forward));
+    let tiles = tiles.filter(|tile| coalesces(tile, problem));
     Device {
         sm_count,
         memory_bytes_per_cycle: 12.0 * sm_count as f64,
@@ -34,9 +35,10 @@ fn device(problem: &Problem, sm_count: usize, is_forward: bool) -> Device {
 
 /// The blocks of forward and of backward, each with the terms that it has room for if it is a tile.
 fn grids(problem: &Problem, sm_count: usize) -> [(usize, Option<usize>); 2] {
-    let ForwardPlan { tile, split, blocks } = forward(problem, &device(problem, sm_count, true));
+    let ForwardPlan { tile, split, blocks } =
+        forward::search(problem, &device(problem, sm_count, true));
     let terms = tile.map(|tile| tile.rows * tile.columns * split.length as usize);
-    let backward = match backward(problem, BOTH, &device(problem, sm_count, false)).kernel {
+    let backward = match backward::search(problem, BOTH, &device(problem, sm_count, false)).kernel {
         BackwardKernel::Direct { inputs, weights } => (inputs.blocks + weights.blocks, None),
         BackwardKernel::Tiles { tile, grid, blocks } => {
             let steps = (grid.row_tiles_per_split * grid.outputs_per_split) as usize;
@@ -103,14 +105,14 @@ proptest! {
         let just_covers = |splits, length, extent| {
             covers(splits, length, extent) && !covers(splits - 1, length, extent)
         };
-        let ForwardPlan { tile, split, .. } = forward(&problem, &device(&problem, sm_count, true));
+        let ForwardPlan { tile, split, .. } = forward::search(&problem, &device(&problem, sm_count, true));
         prop_assert!(covers(split.splits, split.length, inputs));
         if tile.is_some() {
             prop_assert!(just_covers(split.splits, split.length, inputs));
             prop_assert!(split.length as usize <= LONGEST_RUN);
         }
 
-        let plan = backward(&problem, BOTH, &device(&problem, sm_count, false));
+        let plan = backward::search(&problem, BOTH, &device(&problem, sm_count, false));
         match plan.kernel {
             BackwardKernel::Tiles { tile, grid, .. } => {
                 let split_rows = grid.row_tiles_per_split * tile.rows as u32;
@@ -131,4 +133,25 @@ proptest! {
             }
         }
     }
+}
+
+#[test]
+fn thin_shapes_get_the_kernels_for_them() {
+    let families = |problem: Problem| {
+        let forward = forward::search(&problem, &device(&problem, 132, true)).tile;
+        let backward = match backward::search(&problem, BOTH, &device(&problem, 132, false)).kernel
+        {
+            BackwardKernel::Tiles { tile, .. } => Some(tile),
+            BackwardKernel::Direct { .. } => None,
+        };
+        [forward, backward].map(|tile| tile.map_or("direct", |tile| tile.family_name()))
+    };
+    assert_eq!(families(problem([3, 5000, 5000, 1], false)), ["stream"; 2]);
+    assert_eq!(families(problem([512, 5000, 5000, 1], false)), ["tiles"; 2]);
+    let side = [32; 2];
+    let window =
+        Window { input: side, kernel: [3; 2], output: side, stride: 1, padding: 1, dilation: 1 };
+    let depthwise =
+        Problem { groups: 64, window: Some(window), ..problem([256, 9, 1, 1024], false) };
+    assert_eq!(families(depthwise), ["planar"; 2]);
 }
