@@ -63,7 +63,7 @@ INLINE void forward_merge(const Problem& p, const SplitK& k, const ForwardTarget
 } // namespace
 
 #define FORWARD(name, suffix, T)                                                                   \
-    DIRECT_KERNEL name##_##suffix(Problem p, SplitK k, ForwardTargets to) {                        \
+    DIRECT_KERNEL(T) name##_##suffix(Problem p, SplitK k, ForwardTargets to) {                     \
         if (p.ends == 2) name<T, 2>(p, k, to);                                                     \
         else name<T, 1>(p, k, to);                                                                 \
     }

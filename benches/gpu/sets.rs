@@ -62,12 +62,13 @@ const BETWEEN: [&str; 25] = [
 ];
 
 /// Each is a base, and then the cases that are compared with it.
-const OPTIONS: [&[&str]; 3] = [
+const OPTIONS: [&[&str]; 4] = [
     &["wide", "wide,deterministic", "wide,bf16", "wide,point", "wide,only-x", "wide,only-weights"],
     &["medium", "medium,f64", "medium,deterministic", "medium,outward", "medium,unstable"],
     &["layer", "layer,deterministic", "layer,bf16"],
+    &["4x5120x5120", "4x5120x5120,f64", "4x5120x5120,bf16"],
 ];
-const DATA: [&[&str]; 2] = [
+const DATA: [&[&str]; 4] = [
     &["wide", "wide,t=0.01", "wide,deviation=16"],
     &[
         "medium",
@@ -78,6 +79,8 @@ const DATA: [&[&str]; 2] = [
         "medium,nan-weight",
         "medium,masked-row",
     ],
+    &["4x5120x5120", "4x5120x5120,t=0.01", "4x5120x5120,t=1e-8", "4x5120x5120,nan-x"],
+    &["depthwise", "depthwise,t=0.01", "depthwise,nan-weight"],
 ];
 const SCALING: [&[&str]; 2] = [
     &["medium", "5120x1024x1024", "512x10240x1024", "512x1024x10240", "medium,positions=10"],

@@ -3,7 +3,7 @@
 #include "problem.cuh"
 
 // Left to choose the number of blocks, some compilers spill registers to fit one more.
-#define DIRECT_KERNEL extern "C" __global__ void __launch_bounds__(128, 6)
+#define DIRECT_KERNEL(T) extern "C" __global__ void __launch_bounds__(128, sizeof(T) == 4 ? 6 : 5)
 
 // Neighbouring lanes, a power of two of them, that share one run of one entry's addends. Every lane
 // of a warp must reach every reduction, so a group with nothing to do gets an empty run.

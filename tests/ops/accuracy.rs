@@ -63,6 +63,21 @@ fn long_tiled_sums_of_equal_terms() {
     }
 }
 
+/// The same for the kernels that take thin shapes. A ramp raises an online sum's shift at every step.
+#[cfg(feature = "cuda")]
+#[test]
+fn long_thin_sums() {
+    let newest = cuda_backends().pop().unwrap();
+    for backend in ["stream", "planar"].map(|family| newest.forcing(family)) {
+        for [batch, inputs, outputs] in [[2, 5_000, 2], [20_000, 2, 2], [2, 2, 5_000]] {
+            assert_matches_reference(&uniform(Recipe::dense(batch, inputs, outputs)), &backend);
+        }
+        let mut ramp = Recipe::dense(1, 5_000, 1).case();
+        ramp.bias = (0..5_000).map(|input| f64::from(input) / 32.0).collect();
+        assert_matches_reference(&ramp, &backend);
+    }
+}
+
 #[test]
 fn seventy_thousand_groups() {
     for backend in large_case_backends() {
