@@ -168,12 +168,20 @@ mod tests {
         Ok(Operands { upper: Some((&lower + 0.2)?), lower, weight: wave(weight, 1.3)?, bias })
     }
 
-    /// Runs AVX-512's tile sizes and its table of powers on machines that lack it.
+    /// Runs AVX-512's tile sizes and its table of powers on machines that lack it. A result may be
+    /// infinite only if an operand is, and never NaN.
     fn assert_sixteen_lanes_agree_with_four(problem: &Problem, operands: &Operands) -> Result<()> {
+        let values =
+            [&operands.lower, &operands.bias].map(|tensor| tensor.flatten_all()?.to_vec1());
+        let values = values.into_iter().collect::<Result<Vec<Vec<f32>>>>()?;
+        let has_infinity = values.iter().flatten().any(|value| value.is_infinite());
         let narrow = results(pulp::Scalar128b, problem, operands)?;
         for (&wide, narrow) in results(pulp::Scalar512b, problem, operands)?.iter().zip(narrow) {
-            let is_near = (wide - narrow).abs() <= 1e-4 * narrow.abs().max(1.0);
-            assert!(wide == narrow || is_near, "{wide} and {narrow} in {problem:?}");
+            let agrees = match narrow.is_finite() {
+                true => (wide - narrow).abs() <= 1e-4 * narrow.abs().max(1.0),
+                false => has_infinity && wide == narrow,
+            };
+            assert!(agrees, "{wide} and {narrow} in {problem:?}");
         }
         Ok(())
     }
