@@ -102,6 +102,10 @@ impl Planes {
         planes: &mut [V::Real],
     ) -> V::Real {
         let (isa, first) = (call.isa, image * self.image_len);
+        // The hardware prefetcher starts afresh at each page, which may be a whole image. Asking for
+        // the next a little after each plane leaves it time to arrive.
+        let ahead = if span.start == 0 { self.image_len.min(PREFETCHED) } else { 0 };
+        let ahead = ahead.div_ceil(self.end_len / self.pitch);
         let span = span.start..span.end + self.halo;
         vectorised(
             isa,
@@ -114,14 +118,7 @@ impl Planes {
                         let plane = &mut planes[end * self.end_len + at..][..self.pitch];
                         tap.read::<V>(isa, source, start, stage, plane);
                         plane[span.len()..].fill(V::Real::zero());
-                    }
-                }
-                if span.start == 0 {
-                    // The hardware prefetcher starts afresh at each page, which may be a whole image.
-                    for source in &call.arguments.x[..call.problem.ends] {
-                        prefetch(
-                            source.bytes(first + self.image_len, self.image_len.min(PREFETCHED)),
-                        );
+                        prefetch(source.bytes(first + self.image_len + number * ahead, ahead));
                     }
                 }
                 largest_magnitude::<V>(isa, planes)

@@ -23,38 +23,116 @@ pub(super) fn copy_run<F: Real>(source: &[F], target: &mut [F]) {
     by_size!(target.len(), copy(source, target));
 }
 
-/// Writes `len` elements of `source`, `stride` apart from `start` on, to `target`. It may write as far
-/// as a whole number of vectors, for which `target` has room.
-#[inline(always)]
-pub(super) fn read_run<V: Vector>(
-    isa: V::Isa,
-    source: &Source,
-    (start, stride, len): (usize, usize, usize),
-    target: &mut [V::Real],
-) {
-    let padded = len.next_multiple_of(V::LANES);
-    let in_place = source.in_place::<V::Real>().get(start..start + padded * stride);
-    match (in_place.map(V::vectors), stride) {
-        (Some(source), 1 | 2) => {
-            for (k, target) in V::vectors_mut(&mut target[..padded]).iter_mut().enumerate() {
-                *target = match stride {
-                    1 => source[k],
-                    _ => V::read(isa, &source[2 * k]).unzip(V::read(isa, &source[2 * k + 1]))[0]
-                        .stored(),
-                };
+/// Runs of one length, in a line and in an image. In the image their elements are `stride` apart.
+#[derive(Clone, Copy)]
+pub(super) struct Runs {
+    pub count: usize,
+    /// Not 0.
+    pub len: usize,
+    pub stride: usize,
+    /// Where the first starts, in the line and in the image.
+    pub starts: [usize; 2],
+    /// From one run to the next, in each.
+    pub steps: [usize; 2],
+}
+
+impl Runs {
+    #[inline(always)]
+    pub fn start(self, number: usize) -> [usize; 2] {
+        [self.starts[0] + number * self.steps[0], self.starts[1] + number * self.steps[1]]
+    }
+
+    /// How many of the first runs could have `reach` elements in the line and in the image, which have
+    /// these `lens`.
+    #[inline(always)]
+    fn that_fit(self, reach: [usize; 2], lens: [usize; 2]) -> usize {
+        let fits = |&number: &usize| (0..2).all(|k| self.start(number)[k] + reach[k] <= lens[k]);
+        (0..self.count).rfind(fits).map_or(0, |last| last + 1)
+    }
+
+    /// Copies them to `line` from the image at element `first` of `source`. The elements that follow
+    /// each in `line` become garbage, unless a later run has them.
+    #[inline(always)]
+    pub fn read<V: Vector>(
+        mut self,
+        isa: V::Isa,
+        source: &Source,
+        first: usize,
+        line: &mut [V::Real],
+    ) {
+        self.starts[1] += first;
+        let (image, len) = (source.in_place::<V::Real>(), self.len.next_multiple_of(V::LANES));
+        let count = match self.stride {
+            1 | 2 => self.that_fit([len, len * self.stride], [line.len(), image.len()]),
+            _ => 0,
+        };
+        match self.stride {
+            1 => Self { count, len, ..self }.read_vectors::<V, 1>(isa, image, line),
+            _ => Self { count, len, ..self }.read_vectors::<V, 2>(isa, image, line),
+        }
+        for number in count..self.count {
+            let [position, pixel] = self.start(number);
+            source.read_strided(pixel, self.stride, &mut line[position..][..self.len]);
+        }
+    }
+
+    /// Runs are short, so the inner loop is across them. Their last vectors come first, since those
+    /// may overlap the next run.
+    #[inline(always)]
+    fn read_vectors<V: Vector, const STRIDE: usize>(
+        self,
+        isa: V::Isa,
+        image: &[V::Real],
+        line: &mut [V::Real],
+    ) {
+        for at in (0..self.len / V::LANES).rev().map(|vector| vector * V::LANES) {
+            for number in 0..self.count {
+                let [position, pixel] = self.start(number);
+                let pixels = &image[pixel + STRIDE * at..][..STRIDE * V::LANES];
+                let mut vector = V::load(isa, pixels);
+                if STRIDE == 2 {
+                    [vector, _] = vector.unzip(V::load(isa, &pixels[V::LANES..]));
+                }
+                vector.store(&mut line[position + at..]);
             }
         }
-        _ => source.read_strided(start, stride, &mut target[..len]),
+    }
+
+    /// Adds them from `line` to `image`.
+    #[inline(always)]
+    pub fn add<F: Real>(self, line: &[F], image: &mut [F]) {
+        let Self { len, stride, .. } = self;
+        let count = match stride {
+            1 | 2 => self.that_fit([len, len * stride], [line.len(), image.len()]),
+            _ => 0,
+        };
+        match stride {
+            1 => by_size!(len, add_each::<1>(Self { count, ..self }, line, image)),
+            _ => by_size!(len, add_each::<2>(Self { count, ..self }, line, image)),
+        }
+        for number in count..self.count {
+            let [position, pixel] = self.start(number);
+            for (k, value) in line[position..][..len].iter().enumerate() {
+                image[pixel + k * stride] += *value;
+            }
+        }
     }
 }
 
-/// Adds `source` to every `stride`th element of `target`.
+/// Adds `source`, which is not empty, to the start of `target`.
 #[inline(always)]
-pub(super) fn add_run<F: Real>(source: &[F], stride: usize, target: &mut [F]) {
-    match (stride, target.get_mut(..source.len() * stride)) {
-        (1, Some(target)) => by_size!(source.len(), add::<1>(source, target)),
-        (2, Some(target)) => by_size!(source.len(), add::<2>(source, target)),
-        _ => source.iter().enumerate().for_each(|(k, value)| target[k * stride] += *value),
+pub(super) fn add_run<F: Real>(source: &[F], target: &mut [F]) {
+    by_size!(source.len(), add::<1>(source, &mut target[..source.len()]));
+}
+
+#[inline(always)]
+fn add_each<F: Real, const N: usize, const STRIDE: usize>(runs: Runs, line: &[F], image: &mut [F]) {
+    for number in 0..runs.count {
+        let [position, pixel] = runs.start(number);
+        add::<F, N, STRIDE>(
+            &line[position..][..runs.len],
+            &mut image[pixel..][..runs.len * STRIDE],
+        );
     }
 }
 

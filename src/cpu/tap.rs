@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::real::Real;
-use super::runs::{add_run, copy_run, read_run};
+use super::runs::{Runs, add_run, copy_run};
 use super::source::Source;
 use super::vector::Vector;
 use crate::problem::Window;
@@ -16,6 +16,12 @@ pub(super) trait Line<F: Real> {
     /// Cuts `positions` into contiguous pieces, none empty. `visit` gets each, and how many positions
     /// came before it.
     fn for_each_piece(&mut self, positions: Range<usize>, visit: impl FnMut(&mut [F], usize));
+
+    /// All the values, if they are contiguous.
+    #[inline(always)]
+    fn as_slice(&mut self) -> Option<&mut [F]> {
+        None
+    }
 
     #[inline(always)]
     fn clear(&mut self, positions: Range<usize>) {
@@ -38,6 +44,11 @@ pub(super) trait Line<F: Real> {
 }
 
 impl<F: Real> Line<F> for [F] {
+    #[inline(always)]
+    fn as_slice(&mut self) -> Option<&mut [F]> {
+        Some(self)
+    }
+
     #[inline(always)]
     fn piece(&mut self, position: usize, len: usize) -> &mut [F] {
         &mut self[position..][..len]
@@ -71,6 +82,8 @@ pub(super) struct Tap<'a> {
     /// The output columns at which it is.
     columns: Range<usize>,
     span: &'a Range<usize>,
+    /// See [`Tap::find_runs`]. Unused with a [`Tap::single_run`].
+    runs: [Option<Runs>; 3],
 }
 
 impl<'a> Tap<'a> {
@@ -88,7 +101,11 @@ impl<'a> Tap<'a> {
         let rows =
             rows.start.max(span.start / output[1])..rows.end.min(span.end.div_ceil(output[1]));
         let rows = if columns.is_empty() { 0..0 } else { rows };
-        (channel, Self { window, reach, rows, columns, span })
+        let mut tap = Self { window, reach, rows, columns, span, runs: [None; 3] };
+        if tap.single_run().is_none() {
+            tap.find_runs();
+        }
+        (channel, tap)
     }
 
     /// The taps from output row `first` to row `last`: their place in the span, and the first's pixel.
@@ -105,6 +122,26 @@ impl<'a> Tap<'a> {
         Some((start - self.span.start..end - self.span.start, y * input[1] + x))
     }
 
+    /// One run for each row, in order. The span may cut the first and the last, and the others are alike.
+    #[inline(always)]
+    fn find_runs(&mut self) {
+        let Window { input, output, stride, .. } = *self.window;
+        let Range { start, end } = self.rows;
+        let is_cut = |row: usize| {
+            let first = row * output[1];
+            first + self.columns.start < self.span.start || first + self.columns.end > self.span.end
+        };
+        let first_whole = start + usize::from(start < end && is_cut(start));
+        let past_whole = end - usize::from(first_whole < end && is_cut(end - 1));
+        let alike = [start..first_whole, first_whole..past_whole, past_whole..end];
+        for (number, rows) in alike.into_iter().enumerate().filter(|(_, rows)| !rows.is_empty()) {
+            self.runs[number] = self.run(rows.start, rows.start).map(|(run, pixel)| {
+                let (starts, steps) = ([run.start, pixel], [output[1], stride * input[1]]);
+                Runs { count: rows.len(), len: run.len(), stride, starts, steps }
+            });
+        }
+    }
+
     /// The run of all rows, if neighbouring positions read neighbouring pixels even from row to row, as
     /// they do when the convolution keeps the image's width. It has gaps to clear.
     #[inline(always)]
@@ -114,7 +151,7 @@ impl<'a> Tap<'a> {
         if is_one { self.run(self.rows.start, self.rows.end - 1) } else { None }
     }
 
-    /// Zeroes the positions between the rows of one run, where the tap is in the padding.
+    /// Zeroes the positions between the rows, where the tap is in the padding.
     #[inline(always)]
     fn clear_gaps<F: Real>(&self, line: &mut (impl Line<F> + ?Sized)) {
         let width = self.window.output[1];
@@ -154,22 +191,31 @@ impl<'a> Tap<'a> {
             line.copy_from(run, values);
             return self.clear_gaps(line);
         }
-        // In this order, what a row writes past its end is overwritten.
-        let mut filled = 0;
-        for row in self.rows.clone() {
-            if let Some((run, pixel)) = self.run(row, row) {
-                clear(&mut stage[filled..run.start]);
-                read_run::<V>(
-                    isa,
-                    source,
-                    (image + pixel, self.window.stride, run.len()),
-                    &mut stage[run.start..],
-                );
-                filled = run.end;
-            }
+        if let Some(line) = line.as_slice() {
+            return self.read_rows::<V>(isa, source, image, line);
         }
-        clear(&mut stage[filled..len]);
+        self.read_rows::<V>(isa, source, image, stage);
         line.copy_from(0..len, stage);
+    }
+
+    /// The same a row at a time. It may write garbage past the span.
+    #[inline(always)]
+    fn read_rows<V: Vector>(
+        &self,
+        isa: V::Isa,
+        source: &Source,
+        image: usize,
+        line: &mut [V::Real],
+    ) {
+        let len = self.span.len();
+        let mut filled = len..len;
+        for runs in self.runs.iter().flatten() {
+            runs.read::<V>(isa, source, image, line);
+            filled = filled.start.min(runs.starts[0])..runs.start(runs.count - 1)[0] + runs.len;
+        }
+        clear(&mut line[..filled.start]);
+        clear(&mut line[filled.end..len]);
+        self.clear_gaps(line);
     }
 
     /// The adjoint of [`read`](Self::read). It overwrites some positions that read the padding.
@@ -185,18 +231,22 @@ impl<'a> Tap<'a> {
             return line.for_each_piece(
                 run,
                 #[inline(always)]
-                |piece, done| add_run(piece, 1, &mut image[pixel + done..]),
+                |piece, done| add_run(piece, &mut image[pixel + done..]),
             );
         }
-        line.for_each_piece(
-            0..self.span.len(),
-            #[inline(always)]
-            |piece, done| copy_run(piece, &mut stage[done..][..piece.len()]),
-        );
-        for row in self.rows.clone() {
-            if let Some((run, pixel)) = self.run(row, row) {
-                add_run(&stage[run], self.window.stride, &mut image[pixel..]);
+        let values = match line.as_slice() {
+            Some(values) => values,
+            None => {
+                line.for_each_piece(
+                    0..self.span.len(),
+                    #[inline(always)]
+                    |piece, done| copy_run(piece, &mut stage[done..][..piece.len()]),
+                );
+                stage
             }
+        };
+        for runs in self.runs.iter().flatten() {
+            runs.add(values, image);
         }
     }
 }
