@@ -9,6 +9,7 @@ use num_traits::{Float, One};
 use super::block::{Block, Channels, Strides};
 use super::im2col;
 use super::memory::prefetch;
+use super::planes::Planes;
 use super::real::Real;
 use super::source::Source;
 use super::tiling::Tiling;
@@ -42,6 +43,8 @@ pub(super) struct Call<'a, V: Vector> {
     pub problem: &'a Problem,
     pub arguments: &'a Arguments<'a>,
     pub tiling: Tiling,
+    /// Present if the planar kernels take the call.
+    pub planes: Option<Planes>,
     /// `1 / t`.
     pub scale: V::Real,
     /// The bias that stands in for any that masks its term. It keeps infinities out of the single pass.
@@ -61,6 +64,7 @@ impl<'a, V: Vector> Call<'a, V> {
             problem,
             arguments,
             tiling,
+            planes: Planes::new::<V>(problem),
             scale: V::Real::of(1.0 / temperature),
             mask: V::Real::of(V::Real::MASKED * temperature),
             threads: if padded_terms < PARALLEL_TERMS { 1 } else { rayon::current_num_threads() },

@@ -9,7 +9,7 @@ use candle_core::Result;
 use num_traits::{Float, Zero};
 
 use super::band::{BAND, Band, CHUNK, Row, Totals};
-use super::{MOST_PARTIAL_SUMS, Pass, gains, horizontal};
+use super::{Pass, gains, horizontal, most_slabs};
 use crate::cpu::block::{Block, Channels, Strides};
 use crate::cpu::call::Call;
 use crate::cpu::im2col;
@@ -27,8 +27,7 @@ const OWN_GAINS: usize = 128;
 const PLAIN_ROWS: usize = 32 * BAND;
 
 fn slab_sample_blocks<V: Vector>(call: &Call<V>) -> usize {
-    let slabs = (MOST_PARTIAL_SUMS / call.problem.weight_len()).max(1);
-    call.tiling.blocks_across_samples().div_ceil(slabs)
+    call.tiling.blocks_across_samples().div_ceil(most_slabs(call.problem))
 }
 
 pub(super) fn slabs<V: Vector>(call: &Call<V>) -> usize {
@@ -261,12 +260,9 @@ impl<V: Vector> Step<'_, '_, V> {
             let images = &mut buffers.images[..problem.ends * block.samples.len() * per_sample];
             let inputs = inputs.start - task.inputs.start..inputs.end - task.inputs.start;
             im2col::add_to_images(call, window, block, &inputs, buffers.stage, tiles, images);
-            if block.span.end == problem.positions
-                && inputs.end == task.inputs.len()
-                && per_sample > 0
-            {
+            if block.span.end == problem.positions && inputs.end == task.inputs.len() {
                 let channel = (task.group * problem.inputs + task.inputs.start) / window.taps();
-                self.write_images(images, channel * window.pixels(), per_sample);
+                pass.write_images(block.samples.clone(), channel * window.pixels(), images);
             }
         } else {
             let channels = Channels::in_group(task.group, problem.groups, problem.inputs, inputs);
@@ -279,25 +275,6 @@ impl<V: Vector> Step<'_, '_, V> {
         if is_compensated {
             buffers.earlier[..len].fill(V::Real::zero());
         }
-    }
-
-    /// Moves `len` elements for each end and sample into the gradients, from the sample's `start` on.
-    fn write_images(&self, images: &mut [V::Real], start: usize, len: usize) {
-        let problem = self.pass.call.problem;
-        let sample_len = problem.input_len() / problem.batch;
-        vectorised(
-            self.pass.call.isa,
-            #[inline(always)]
-            || {
-                let mut runs = images.chunks_exact(len);
-                for sink in self.pass.x_sinks.iter().flatten() {
-                    for (sample, run) in self.block.samples.clone().zip(&mut runs) {
-                        sink.writer().write(sample * sample_len + start, run);
-                    }
-                }
-            },
-        );
-        images.fill(V::Real::zero());
     }
 }
 

@@ -12,18 +12,26 @@ mod horizontal;
 mod planar;
 mod rows;
 
+use std::ops::Range;
+
 use candle_core::Result;
+use num_traits::Zero;
 
 use super::call::Call;
-use super::planes::Planes;
+use super::simd::vectorised;
 use super::sink::Sink;
 use super::source::Source;
 use super::vector::Vector;
-use crate::problem::{Gradients, Needs};
+use crate::problem::{Gradients, Needs, Problem};
 use gradient::Gradient;
 
 /// The most weights in all slabs' parts together.
 const MOST_PARTIAL_SUMS: usize = 1 << 19;
+
+/// How many slabs of samples may each have their own part of the weights' gradients.
+fn most_slabs(problem: &Problem) -> usize {
+    (MOST_PARTIAL_SUMS / problem.weight_len()).max(1)
+}
 
 /// What every task of a backward pass reads and writes.
 struct Pass<'a, V: Vector> {
@@ -38,6 +46,29 @@ struct Pass<'a, V: Vector> {
     row_sinks: [Option<Sink<'a>>; 2],
 }
 
+impl<V: Vector> Pass<'_, V> {
+    /// Moves `images`, `[end][sample][element]`, into the input's gradients, from each sample's element
+    /// `start` on. It leaves zeros.
+    fn write_images(&self, samples: Range<usize>, start: usize, images: &mut [V::Real]) {
+        let problem = self.call.problem;
+        let sample_len = problem.input_len() / problem.batch;
+        let len = images.len() / problem.ends / samples.len();
+        vectorised(
+            self.call.isa,
+            #[inline(always)]
+            || {
+                for (end, sink) in self.x_sinks.iter().flatten().enumerate() {
+                    for (k, sample) in samples.clone().enumerate() {
+                        let run = &images[(end * samples.len() + k) * len..][..len];
+                        sink.writer().write(sample * sample_len + start, run);
+                    }
+                }
+            },
+        );
+        images.fill(V::Real::zero());
+    }
+}
+
 pub(super) fn run<V: Vector>(
     call: &Call<V>,
     saved: &[V::Real],
@@ -46,8 +77,7 @@ pub(super) fn run<V: Vector>(
 ) -> Result<Gradients> {
     let problem = call.problem;
     let has_terms = problem.output_len() > 0 && problem.inputs > 0;
-    let planes = Planes::new::<V>(problem);
-    let (x_parts, row_parts) = match planes {
+    let (x_parts, row_parts) = match call.planes {
         _ if !has_terms => (1, 1),
         Some(_) => (1, planar::slabs(problem)),
         None if call.runs_along_rows() => (rows::slabs(problem), 1),
@@ -66,7 +96,7 @@ pub(super) fn run<V: Vector>(
             gradients.each_mut().map(|gradient| gradient.as_mut().map(Gradient::sink));
         let pass =
             Pass { call, needs, saved, grad, x_sinks: [lower, upper], row_sinks: [weight, bias] };
-        match &planes {
+        match &call.planes {
             Some(planes) => planar::run(&pass, planes),
             None if call.runs_along_rows() => rows::run(&pass),
             None => columns::run(&pass),

@@ -9,7 +9,7 @@ use candle_core::Result;
 use num_traits::Zero;
 
 use super::flow::Flows;
-use super::{MOST_PARTIAL_SUMS, Pass};
+use super::{Pass, most_slabs};
 use crate::cpu::call::Call;
 use crate::cpu::exp2::Exp2;
 use crate::cpu::memory::Scratch;
@@ -28,8 +28,7 @@ const STRIP_BYTES: usize = 12 << 10;
 const SLAB_POSITIONS: usize = 1024;
 
 fn slab_samples(problem: &Problem) -> usize {
-    let most_slabs = (MOST_PARTIAL_SUMS / problem.weight_len()).max(1);
-    problem.batch.div_ceil(most_slabs).max(SLAB_POSITIONS / problem.positions)
+    problem.batch.div_ceil(most_slabs(problem)).max(SLAB_POSITIONS / problem.positions)
 }
 
 pub(super) fn slabs(problem: &Problem) -> usize {
@@ -96,31 +95,16 @@ pub(super) fn run<V: Vector>(pass: &Pass<V>, planes: &Planes) -> Result<()> {
                 if pass.needs.input {
                     let Buffers { stage, grad_x, images, .. } = &mut buffers;
                     planes.add_to_images(pass.call, &span, stage, grad_x, images);
+                    grad_x.fill(V::Real::zero());
                 }
-                buffers.grad_x.fill(V::Real::zero());
             }
-            write_images(pass, image * planes.image_len, buffers.images);
+            pass.write_images(sample..sample + 1, group * planes.image_len, buffers.images);
         }
         for (sink, totals) in pass.row_sinks.iter().flatten().zip(totals) {
             sink.writer().write(number * weights, totals);
             totals.fill(0.0);
         }
     })
-}
-
-/// Moves each end of `images` into its gradient, from element `start` on.
-fn write_images<V: Vector>(pass: &Pass<V>, start: usize, images: &mut [V::Real]) {
-    let len = images.len() / pass.call.problem.ends;
-    vectorised(
-        pass.call.isa,
-        #[inline(always)]
-        || {
-            for (end, sink) in pass.x_sinks.iter().flatten().enumerate() {
-                sink.writer().write(start, &images[end * len..][..len]);
-            }
-        },
-    );
-    images.fill(V::Real::zero());
 }
 
 /// Adds one row's flows over a span to the planes' gradient, and to the row's own `totals`. `outputs`
@@ -142,8 +126,21 @@ fn add_row<V: Vector, const TWO_PASS: bool, const SCALED: bool>(
                     let start = side * problem.output_len() + outputs.start + strip.start;
                     pass.grad.read(start, &mut buffers.incoming[..strip.len()]);
                     find_shares::<V, TWO_PASS, SCALED>(call, row, side, &strip, buffers);
-                    add_flows::<V, TWO_PASS>(call, row, side, &strip, buffers);
+                    match (pass.needs.input, pass.needs.weights) {
+                        (true, true) => {
+                            add_flows::<V, TWO_PASS, true, true>(call, row, side, &strip, buffers)
+                        }
+                        (true, false) => {
+                            add_flows::<V, TWO_PASS, true, false>(call, row, side, &strip, buffers)
+                        }
+                        (false, _) => {
+                            add_flows::<V, TWO_PASS, false, true>(call, row, side, &strip, buffers)
+                        }
+                    }
                 }
+            }
+            if !pass.needs.weights {
+                return;
             }
             let lanes = V::vectors(buffers.lanes).as_chunks().0;
             for (([weight_lanes, bias_lanes], weight), bias) in
@@ -191,7 +188,7 @@ fn find_shares<V: Vector, const TWO_PASS: bool, const SCALED: bool>(
 }
 
 #[inline(always)]
-fn add_flows<V: Vector, const TWO_PASS: bool>(
+fn add_flows<V: Vector, const TWO_PASS: bool, const INPUT: bool, const WEIGHTS: bool>(
     call: &Call<V>,
     row: &ShortRow<V::Real>,
     side: usize,
@@ -213,12 +210,14 @@ fn add_flows<V: Vector, const TWO_PASS: bool>(
                     V::read(isa, &powers[at][half][k]) * V::read(isa, &reciprocals[at][half][k]);
                 let flow = share * V::read(isa, &incoming[at][half][k]);
                 let (x, total) = (V::read(isa, &x[at][half][k]), V::read(isa, &grad_x[half][k]));
-                grad_x[half][k] = flows.add::<TWO_PASS>(total, flow, weight).stored();
+                if INPUT {
+                    grad_x[half][k] = flows.add::<TWO_PASS>(total, flow, weight).stored();
+                }
                 weights[j] = flows.add::<TWO_PASS>(weights[j], flow, x);
                 biases[j] = biases[j] + flow;
             }
         }
-        for (lanes, [a, b, c, d]) in lanes.iter_mut().zip([weights, biases]) {
+        for (lanes, [a, b, c, d]) in lanes.iter_mut().zip([weights, biases]).filter(|_| WEIGHTS) {
             *lanes = (V::read(isa, lanes) + ((a + b) + (c + d))).stored();
         }
     }

@@ -14,7 +14,6 @@ use num_traits::Float;
 use super::block::Block;
 use super::call::Call;
 use super::memory::{Scratch, aligned_zeros};
-use super::planes::Planes;
 use super::sink::{Sink, allocate};
 use super::tiling::{balanced, nth_piece};
 use super::vector::Vector;
@@ -57,12 +56,11 @@ pub(super) fn run<V: Vector>(call: &Call<V>, keep: bool) -> Result<(CpuStorage, 
     let problem = call.problem;
     let len = problem.ends * problem.output_len();
     let mut output = allocate("the output", problem.dtype, len)?;
-    let planes = Planes::new::<V>(problem);
-    let saved_len = if keep && planes.is_none() { call.saved_len() } else { 0 };
+    let saved_len = if keep && call.planes.is_none() { call.saved_len() } else { 0 };
     let (mut saved, start) = aligned_zeros("the sums kept for backward", saved_len)?;
     if len > 0 {
         let sink = Sink::new(&mut output);
-        match &planes {
+        match &call.planes {
             Some(planes) => planar::run(call, planes, &sink),
             None => run_tasks(call, &mut saved[start..][..saved_len], &sink),
         }?;
