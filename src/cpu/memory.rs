@@ -8,7 +8,7 @@ use num_traits::Zero;
 
 use crate::error::refuse;
 
-const CACHE_LINE: usize = 64;
+pub(super) const CACHE_LINE: usize = 64;
 /// From this many bytes up, a block may come straight from the system.
 const LAZILY_ZEROED: usize = 1 << 20;
 

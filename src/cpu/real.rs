@@ -17,8 +17,6 @@ pub(super) trait Real: Float + WithDType + Pod {
     const TERM_LIMIT: f64 = (1u64 << (Self::MANTISSA_BITS - 4)) as f64;
     /// The least `bias / t` that the single pass sees: too small to change any sum that it keeps.
     const MASKED: f64 = -4.0 * Self::TERM_LIMIT;
-    /// A polynomial for `2^f` on `|f| ≤ ½` that is exact at 0, lowest power first.
-    const EXP2: &'static [f64];
     /// How many terms of the series for `log2` reach full precision.
     const LOG2_TERMS: usize;
 
@@ -60,8 +58,6 @@ pub(super) trait Real: Float + WithDType + Pod {
 impl Real for f32 {
     const MANTISSA_BITS: u32 = 23;
     const EXPONENT_BIAS: f64 = 127.0;
-    /// Minimax; the relative error stays under 3e-6.
-    const EXP2: &'static [f64] = &[1.0, 0.693_124_2, 0.240_240_99, 0.055_906_426, 0.009_582_853];
     const LOG2_TERMS: usize = 7;
 
     #[inline(always)]
@@ -82,20 +78,6 @@ impl Real for f32 {
 impl Real for f64 {
     const MANTISSA_BITS: u32 = 52;
     const EXPONENT_BIAS: f64 = 1023.0;
-    /// A Chebyshev fit of `(2^f − 1) / f`; the relative error stays under 1.5e-15.
-    const EXP2: &'static [f64] = &[
-        1.0,
-        0.693_147_180_559_946_2,
-        0.240_226_506_959_100_75,
-        0.055_504_108_664_651_67,
-        0.009_618_129_107_618_665,
-        0.001_333_355_820_079_459_2,
-        0.000_154_035_304_247_765_29,
-        1.525_267_292_485_073_7e-5,
-        1.321_545_163_322_143_4e-6,
-        1.020_590_541_376_559_5e-7,
-        7.070_977_866_508_138e-9,
-    ];
     const LOG2_TERMS: usize = 16;
 }
 

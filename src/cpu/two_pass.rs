@@ -84,7 +84,7 @@ impl<V: Vector> TwoPass<V> {
     /// `sum + 2^((term − peak) / t)`.
     #[inline(always)]
     pub fn add_power(self, sum: V, term: V, offset: V) -> V {
-        let exp2 = Exp2::<V>::new(self.isa, 1);
+        let exp2 = Exp2::<V>::for_sums(self.isa);
         let z = self.reduce(exp2, term, offset);
         if Exp2::<V>::HAS_TABLE {
             exp2.add_to::<true>(sum, z)

@@ -2,10 +2,10 @@
 
 use std::ops::{Add, Div, Mul, Sub};
 
-use bytemuck::{Pod, Zeroable, cast, cast_slice, cast_slice_mut};
+use bytemuck::{Pod, Zeroable, bytes_of, cast, cast_slice, cast_slice_mut, try_pod_read_unaligned};
 
 use super::real::Real;
-use super::x86::{look_up, sixteenths_remainder, unzip};
+use super::x86::{look_up, nearest_whole, sixteenths_remainder, unzip};
 
 /// Four vectors that the kernels work on together, so that their latencies overlap.
 pub(super) type Tile<V> = [V; 4];
@@ -85,6 +85,8 @@ pub(super) trait Vector:
     fn if_at_most(self, limit: Self, yes: Self, no: Self) -> Self;
     /// The same where `self = other`.
     fn if_equal(self, other: Self, yes: Self, no: Self) -> Self;
+    /// `value` in the lanes where `self ≥ limit`, and 0 in the others.
+    fn mask_at_least(self, limit: Self, value: Self) -> Self;
     fn sum(self) -> Self::Real;
     fn largest(self) -> Self::Real;
     /// For `ROUNDER + n`, the power of two with biased exponent `n`: 0 if `n` is.
@@ -94,6 +96,8 @@ pub(super) trait Vector:
     fn power_with_table(self, table: Self) -> Self;
     /// `self` less its nearest sixteenth, if one instruction gives that.
     fn sixteenths_remainder(self) -> Option<Self>;
+    /// The nearest whole number, where an instruction for that is faster than two additions.
+    fn nearest_whole(self) -> Option<Self>;
     /// The even lanes of `self` and then of `next`, and their odd lanes.
     fn unzip(self, next: Self) -> [Self; 2];
     /// A positive normal number's exponent, and its mantissa in `[1, 2)`.
@@ -258,6 +262,15 @@ macro_rules! vector {
                 Self(self.0, self.0.$select(self.0.$equal(self.1, other.1), yes.1, no.1))
             }
             #[inline(always)]
+            fn mask_at_least(self, limit: Self, value: Self) -> Self {
+                let (isa, mask) = (self.0, self.0.$at_most(limit.1, self.1));
+                // Where a mask is a vector, the compiler would make two instructions of a select.
+                match try_pod_read_unaligned(bytes_of(&mask)) {
+                    Ok(mask) => Self(isa, cast(isa.and_u32s(mask, cast(value.1)))),
+                    Err(_) => Self(isa, isa.$select(mask, value.1, isa.$splat(0.0))),
+                }
+            }
+            #[inline(always)]
             fn sum(self) -> $real {
                 self.0.$sum(self.1)
             }
@@ -278,6 +291,10 @@ macro_rules! vector {
             #[inline(always)]
             fn sixteenths_remainder(self) -> Option<Self> {
                 Some(Self(self.0, sixteenths_remainder(self.0, self.1)?))
+            }
+            #[inline(always)]
+            fn nearest_whole(self) -> Option<Self> {
+                Some(Self(self.0, nearest_whole::<S, $real, _>(self.0, self.1)?))
             }
             #[inline(always)]
             fn unzip(self, next: Self) -> [Self; 2] {

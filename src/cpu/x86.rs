@@ -4,14 +4,12 @@
 use bytemuck::{Pod, cast_slice, cast_slice_mut};
 
 #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-#[inline(always)]
-fn avx512<S: pulp::Simd>(isa: S) -> Option<pulp::x86::V4> {
-    (&isa as &dyn std::any::Any).downcast_ref().copied()
-}
+use pulp::x86::{V3 as Avx2, V4 as Avx512};
 
+/// `isa`, if it is a `T`. The compiler decides this.
 #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
 #[inline(always)]
-fn avx2<S: pulp::Simd>(isa: S) -> Option<pulp::x86::V3> {
+fn downcast<T: pulp::Simd>(isa: impl pulp::Simd) -> Option<T> {
     (&isa as &dyn std::any::Any).downcast_ref().copied()
 }
 
@@ -19,7 +17,7 @@ fn avx2<S: pulp::Simd>(isa: S) -> Option<pulp::x86::V3> {
 #[inline(always)]
 pub(super) fn look_up<S: pulp::Simd, V: Pod>(isa: S, table: V, mut index: V) -> V {
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-    if let Some(isa) = avx512(isa) {
+    if let Some(isa) = downcast::<Avx512>(isa) {
         use bytemuck::cast;
         return cast(isa.avx512f._mm512_permutexvar_ps(cast(index), cast(table)));
     }
@@ -34,7 +32,7 @@ pub(super) fn look_up<S: pulp::Simd, V: Pod>(isa: S, table: V, mut index: V) -> 
 #[inline(always)]
 pub(super) fn sixteenths_remainder<S: pulp::Simd, V: Pod>(isa: S, value: V) -> Option<V> {
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-    if let Some(isa) = avx512(isa) {
+    if let Some(isa) = downcast::<Avx512>(isa) {
         const FOUR_FRACTION_BITS: i32 = 4 << 4;
         let remainder = isa.avx512dq._mm512_reduce_ps::<FOUR_FRACTION_BITS>(bytemuck::cast(value));
         return Some(bytemuck::cast(remainder));
@@ -43,11 +41,27 @@ pub(super) fn sixteenths_remainder<S: pulp::Simd, V: Pod>(isa: S, value: V) -> O
     None
 }
 
+/// Each lane's nearest whole number; `None` except with AVX2. A lane is an `F`.
+#[inline(always)]
+pub(super) fn nearest_whole<S: pulp::Simd, F, V: Pod>(isa: S, value: V) -> Option<V> {
+    #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
+    if let Some(isa) = downcast::<Avx2>(isa) {
+        use bytemuck::cast;
+        const TO_NEAREST_QUIETLY: i32 = 8;
+        return Some(match size_of::<F>() {
+            4 => cast(isa.avx._mm256_round_ps::<TO_NEAREST_QUIETLY>(cast(value))),
+            _ => cast(isa.avx._mm256_round_pd::<TO_NEAREST_QUIETLY>(cast(value))),
+        });
+    }
+    let _ = (isa, value, size_of::<F>());
+    None
+}
+
 /// The even lanes of both vectors, and the odd ones. A lane is an `F`.
 #[inline(always)]
 pub(super) fn unzip<S: pulp::Simd, F: Pod, V: Pod>(isa: S, both: [V; 2]) -> [V; 2] {
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-    if let (Some(isa), 4) = (avx512(isa), size_of::<F>()) {
+    if let (Some(isa), 4) = (downcast::<Avx512>(isa), size_of::<F>()) {
         use bytemuck::cast;
         const EVEN: [u32; 16] = [0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30];
         const ODD: [u32; 16] = [1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31];
@@ -58,7 +72,7 @@ pub(super) fn unzip<S: pulp::Simd, F: Pod, V: Pod>(isa: S, both: [V; 2]) -> [V; 
         ];
     }
     #[cfg(any(target_arch = "x86", target_arch = "x86_64"))]
-    if let (Some(isa), 4) = (avx2(isa), size_of::<F>()) {
+    if let (Some(isa), 4) = (downcast::<Avx2>(isa), size_of::<F>()) {
         use bytemuck::cast;
         // The shuffles work within halves, and leave the middle two quarters swapped.
         const IN_ORDER: i32 = 0b11_01_10_00;

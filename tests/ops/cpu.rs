@@ -79,6 +79,32 @@ fn planar_convolutions_that_span_planes_strips_and_slabs() {
     }
 }
 
+#[test]
+fn planar_gradients_of_the_input_alone_and_of_the_weights_alone() {
+    let plain = Recipe { groups: 2, ..convolution([3, 1, 2], [13, 19], [3, 3], [2, 1, 1]) }.case();
+    for tracked in [[true, true, false, false], [false, false, true, true]] {
+        let case = Case { tracked, ..plain.clone() };
+        assert_all_match(&[case.clone().with_special_values(0), case]);
+    }
+}
+
+/// Backward leaves out its guard against underflow where it can bound every share from below.
+#[test]
+fn tiny_shares_from_a_bias_a_product_or_a_distant_peak() {
+    let mut cases = Vec::new();
+    for temperature in [1.0, -0.25] {
+        for gap in [55.0, 70.0, 130.0, 300.0].map(|gap| gap * temperature) {
+            // The input, its weight and its bias, among terms of 0.
+            let terms = [[0.0, 0.0, -gap], [-gap, 1.0, 0.0], [0.0, 0.0, gap], [2e38, 0.0, -gap]];
+            for [x, weight, bias] in terms {
+                let row = [x, x, weight, bias].map(|first| [vec![first], vec![0.0; 69]].concat());
+                cases.push(Case { temperature, ..Case::row(DType::F32, row).repeated(32) });
+            }
+        }
+    }
+    assert_all_match(&cases);
+}
+
 /// A planar sum may be as large as 2^120, so dividing a tiny gradient by it first would give 0.
 #[test]
 fn planar_gradients_keep_their_accuracy_at_any_scale() {

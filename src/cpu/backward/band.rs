@@ -1,11 +1,15 @@
 //! The main backward kernel's loops: a few rows against a chunk of inputs, over one block.
 
+use std::slice::Chunks;
+
 use super::flow::Flows;
 use super::horizontal::{GROUP, add_sums};
 use crate::cpu::call::Call;
+use crate::cpu::exp2::Exp2;
+use crate::cpu::memory::{CACHE_LINE, prefetch};
 use crate::cpu::real::Real;
 use crate::cpu::simd::vectorised;
-use crate::cpu::vector::{StoredTile, Vector};
+use crate::cpu::vector::{StoredTile, Vector, largest, tile};
 use crate::problem::Needs;
 
 /// Rows that take turns on a channel of `x` and of its gradient while those are in L1.
@@ -25,6 +29,8 @@ pub(super) struct Band<'a, V: Vector> {
     pub gains: &'a [V::Real],
     /// `[input][tile]`.
     pub x: &'a [V::Real],
+    /// Its [`largest_magnitude`](crate::cpu::extent::largest_magnitude).
+    pub largest_x: V::Real,
 }
 
 /// What a [`Band`] adds to.
@@ -52,6 +58,26 @@ impl<F: Real> Default for Row<F> {
     }
 }
 
+impl<F: Real> Row<F> {
+    /// Reads `len` weights and biases from `start` on, and pads both with zeros.
+    #[inline(always)]
+    fn read<V: Vector<Real = F>>(&mut self, call: &Call<V>, start: usize, len: usize) {
+        if len < CHUNK {
+            (self.weights, self.biases) = ([F::zero(); CHUNK], [F::zero(); CHUNK]);
+        }
+        call.arguments.weight.read(start, &mut self.weights[..len]);
+        call.arguments.bias.read(start, &mut self.biases[..len]);
+        // The compiler vectorises this only for an array that nothing else could overlap.
+        let mut flips = [0; CHUNK];
+        call.flips(&self.weights, &mut flips);
+        self.flips = flips;
+        for at in (0..CHUNK).step_by(V::LANES) {
+            let bias = call.finite_bias(V::load(call.isa, &self.biases[at..]));
+            bias.store(&mut self.finite_biases[at..]);
+        }
+    }
+}
+
 impl<V: Vector> Band<'_, V> {
     /// `rows` is working memory.
     pub fn accumulate(
@@ -61,50 +87,73 @@ impl<V: Vector> Band<'_, V> {
         totals: &mut Totals<V::Real>,
     ) {
         let (call, len, rows) = (self.call, self.inputs, &mut rows[..self.rows]);
-        let mut has_two_pass = false;
+        let (mut has_two_pass, mut underflows) = (false, false);
         vectorised(
             call.isa,
             #[inline(always)]
             || {
                 for (k, row) in rows.iter_mut().enumerate() {
                     let start = self.start + k * call.problem.inputs;
-                    call.arguments.weight.read(start, &mut row.weights[..len]);
-                    call.arguments.bias.read(start, &mut row.biases[..len]);
+                    row.read(call, start, len);
                     call.arguments.prefetch_row(start + BAND * call.problem.inputs, len);
-                    call.flips(&row.weights, &mut row.flips);
-                    for at in (0..CHUNK).step_by(V::LANES) {
-                        let bias = call.finite_bias(V::load(call.isa, &row.biases[at..]));
-                        bias.store(&mut row.finite_biases[at..]);
-                    }
-                    let saved = self.saved[k * call.saved_row()..].chunks_exact(2 * V::TILE);
-                    has_two_pass |= saved.take(self.tiles).any(Call::<V>::took_two_passes);
+                    let saved = &self.saved[k * call.saved_row()..][..2 * self.tiles * V::TILE];
+                    has_two_pass |= saved.chunks_exact(2 * V::TILE).any(Call::<V>::took_two_passes);
+                    underflows = underflows || self.may_underflow(row, saved);
                 }
             },
         );
-        // As many rows at once as leave the accumulators in registers.
-        let kernel = if has_two_pass {
-            Self::kernel::<1, true, true, true, true>
-        } else if self.rows < BAND {
-            Self::kernel::<1, false, true, true, true>
-        } else if const { size_of::<V::Stored>() == 64 } {
-            self.kernel_for::<4>(needs)
-        } else if const { size_of::<V::Stored>() == 32 } {
-            // AVX2 has only 16 registers.
-            self.kernel_for::<1>(needs)
-        } else {
-            self.kernel_for::<2>(needs)
+        let kernel = match (has_two_pass, self.rows < BAND, call.is_scaled(), underflows) {
+            (true, ..) => Self::kernel::<1, true, true, true, true, true>,
+            (_, true, ..) => Self::kernel::<1, false, true, true, true, true>,
+            (.., false, false) => Self::whole_band::<false, false>(needs),
+            (.., false, true) => Self::whole_band::<false, true>(needs),
+            (.., true, false) => Self::whole_band::<true, false>(needs),
+            (.., true, true) => Self::whole_band::<true, true>(needs),
         };
         kernel(self, rows, totals);
     }
 
-    fn kernel_for<const ROWS: usize>(&self, needs: Needs) -> Kernel<Self, V::Real> {
-        match (self.call.is_scaled(), needs.input, needs.weights) {
-            (false, true, true) => Self::kernel::<ROWS, false, false, true, true>,
-            (false, true, false) => Self::kernel::<ROWS, false, false, true, false>,
-            (false, false, _) => Self::kernel::<ROWS, false, false, false, true>,
-            (true, true, true) => Self::kernel::<ROWS, false, true, true, true>,
-            (true, true, false) => Self::kernel::<ROWS, false, true, true, false>,
-            (true, false, _) => Self::kernel::<ROWS, false, true, false, true>,
+    /// Whether a share of a row that took the single pass could be small enough to count as 0.
+    #[inline(always)]
+    fn may_underflow(&self, row: &Row<V::Real>, saved: &[V::Real]) -> bool {
+        let (isa, scale) = (self.call.isa, self.call.scale);
+        let (exp2, largest_x) = (Exp2::for_shares(isa), V::splat(isa, self.largest_x));
+        let mut least_kept = [V::constant(isa, f64::NEG_INFINITY); 4];
+        let mut depth = least_kept[0];
+        for [offsets, _] in V::tiles(saved).as_chunks().0 {
+            let offsets = V::read_tile(isa, offsets, 0);
+            least_kept = tile!(|j| least_kept[j].max(exp2.least_kept(offsets[j])));
+        }
+        for (weight, bias) in V::vectors(&row.weights).iter().zip(V::vectors(&row.finite_biases)) {
+            // In this order, as in forward, the single pass leaves no product that overflows.
+            let gain = (V::read(isa, weight) * V::splat(isa, scale)).abs();
+            depth = depth.max(gain.mul_add(largest_x, V::read(isa, bias) * V::splat(isa, -scale)));
+        }
+        let is_kept = -depth.largest() >= largest(least_kept);
+        !is_kept
+    }
+
+    /// The kernel with as many rows at once as leave the accumulators in registers.
+    fn whole_band<const SCALED: bool, const UNDERFLOWS: bool>(
+        needs: Needs,
+    ) -> Kernel<Self, V::Real> {
+        if const { size_of::<V::Stored>() == 64 } {
+            Self::kernel_for::<4, SCALED, UNDERFLOWS>(needs)
+        } else if const { size_of::<V::Stored>() == 32 } {
+            // AVX2 has only 16 registers.
+            Self::kernel_for::<1, SCALED, UNDERFLOWS>(needs)
+        } else {
+            Self::kernel_for::<2, SCALED, UNDERFLOWS>(needs)
+        }
+    }
+
+    fn kernel_for<const ROWS: usize, const SCALED: bool, const UNDERFLOWS: bool>(
+        needs: Needs,
+    ) -> Kernel<Self, V::Real> {
+        match (needs.input, needs.weights) {
+            (true, true) => Self::kernel::<ROWS, false, SCALED, UNDERFLOWS, true, true>,
+            (true, false) => Self::kernel::<ROWS, false, SCALED, UNDERFLOWS, true, false>,
+            (false, _) => Self::kernel::<ROWS, false, SCALED, UNDERFLOWS, false, true>,
         }
     }
 
@@ -113,6 +162,7 @@ impl<V: Vector> Band<'_, V> {
         const ROWS: usize,
         const MIXED: bool,
         const SCALED: bool,
+        const UNDERFLOWS: bool,
         const INPUT: bool,
         const WEIGHTS: bool,
     >(
@@ -137,11 +187,17 @@ impl<V: Vector> Band<'_, V> {
                     *outputs = (&saved[k * row_tiles..][..tiles], &gains[k * row_tiles..][..tiles]);
                 }
                 let flows = Flows::new(call);
+                let width = call.tiling.width();
+                let mut ahead =
+                    [next_band(self.saved, 2 * width, len), next_band(self.gains, width, len)];
                 for i in 0..len {
+                    for pieces in &mut ahead {
+                        prefetch(pieces.next().unwrap_or_default());
+                    }
                     let (x, grad_x) = (&x[i * tiles..][..tiles], &mut grad_x[i * tiles..][..tiles]);
                     for (number, rows) in rows.as_chunks::<ROWS>().0.iter().enumerate() {
                         let outputs = &outputs.as_chunks::<ROWS>().0[number];
-                        let sums = one_input::<V, ROWS, MIXED, SCALED, INPUT>(
+                        let sums = one_input::<V, ROWS, MIXED, SCALED, UNDERFLOWS, INPUT>(
                             isa,
                             flows,
                             (rows, i),
@@ -165,6 +221,15 @@ impl<V: Vector> Band<'_, V> {
     }
 }
 
+/// What follows a band of `rows`, in a piece for each of `inputs`. All rows outgrow L2, and the hot loop
+/// leaves time to fetch the next few.
+#[inline(always)]
+fn next_band<F: Real>(rows: &[F], row_len: usize, inputs: usize) -> Chunks<'_, u8> {
+    let next = rows.get(BAND * row_len..2 * BAND * row_len).unwrap_or_default();
+    let piece = size_of_val(next).div_ceil(inputs).max(1).next_multiple_of(CACHE_LINE);
+    bytemuck::cast_slice(next).chunks(piece)
+}
+
 type Kernel<B, F> = fn(&B, &[Row<F>], &mut Totals<F>);
 
 /// For each tile of a row, what forward saved, and the gains.
@@ -179,6 +244,7 @@ fn one_input<
     const ROWS: usize,
     const MIXED: bool,
     const SCALED: bool,
+    const UNDERFLOWS: bool,
     const INPUT: bool,
 >(
     isa: V::Isa,
@@ -214,9 +280,11 @@ fn one_input<
                             offset,
                             gain,
                         ),
-                        false => {
-                            flows.single_pass::<SCALED>([weight, x[j], finite_bias], offset, gain)
-                        }
+                        false => flows.single_pass::<SCALED, UNDERFLOWS>(
+                            [weight, x[j], finite_bias],
+                            offset,
+                            gain,
+                        ),
                     };
                     totals[j] = flows.add::<MIXED>(totals[j], flow, weight);
                     sums[k] = [flows.add::<MIXED>(sums[k][0], flow, x[j]), sums[k][1] + flow];

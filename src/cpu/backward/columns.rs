@@ -12,6 +12,7 @@ use super::band::{BAND, Band, CHUNK, Row, Totals};
 use super::{Pass, gains, horizontal, most_slabs};
 use crate::cpu::block::{Block, Channels, Strides};
 use crate::cpu::call::Call;
+use crate::cpu::extent::largest_magnitude;
 use crate::cpu::im2col;
 use crate::cpu::memory::{Scratch, zeros};
 use crate::cpu::real::convert;
@@ -177,6 +178,11 @@ impl<V: Vector> Step<'_, '_, V> {
             (pass.call, pass.call.problem, inputs.len() * self.strides().channel);
         let (x, recent) = (&mut buffers.x[..len], &mut buffers.recent[..len]);
         call.pack_x(block, (task.group, inputs), buffers.stage, (x, self.strides()));
+        let largest_x = vectorised(
+            call.isa,
+            #[inline(always)]
+            || largest_magnitude::<V>(call.isa, x),
+        );
 
         for rows in pieces(BAND, problem.outputs) {
             let band = Band {
@@ -188,6 +194,7 @@ impl<V: Vector> Step<'_, '_, V> {
                 saved: &self.saved[rows.start * call.saved_row()..],
                 gains: &self.gains[rows.start * call.tiling.width()..],
                 x,
+                largest_x,
             };
             // With one block a band's totals are written at once, so the next band reuses them.
             let earlier_chunks = (inputs.start - task.inputs.start) * problem.outputs;

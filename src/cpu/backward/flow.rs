@@ -23,14 +23,14 @@ impl<V: Vector> Flows<V> {
 
     /// For an output of the single pass. `bias` is a [`Call::finite_bias`].
     #[inline(always)]
-    pub fn single_pass<const SCALED: bool>(
+    pub fn single_pass<const SCALED: bool, const UNDERFLOWS: bool>(
         self,
         [weight, x, bias]: [V; 3],
         offset: V,
         gain: V,
     ) -> V {
         let z = self.exp2.reduce::<SCALED>(term(weight, x, bias), self.scale, offset);
-        self.exp2.times(gain, z)
+        self.exp2.times::<UNDERFLOWS>(gain, z)
     }
 
     /// For bound `side` of an output that took two passes.

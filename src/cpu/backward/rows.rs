@@ -155,7 +155,9 @@ fn one_row<V: Vector, const ENDS: usize, const TWO_PASS: bool>(
                             (V::splat(isa, offsets[lane]), V::splat(isa, gains[lane]));
                         flow[side] = match TWO_PASS {
                             true => flows.two_pass([weight, x, bias], side, offset, gain),
-                            false => flows.single_pass::<true>([weight, x, bias], offset, gain),
+                            false => {
+                                flows.single_pass::<true, true>([weight, x, bias], offset, gain)
+                            }
                         };
                         grad_weight = flows.add::<TWO_PASS>(grad_weight, flow[side], x);
                         grad_bias = grad_bias + flow[side];

@@ -3,6 +3,8 @@
 #[cfg(test)]
 mod tests;
 
+use candle_core::{DType, WithDType};
+
 use super::real::Real;
 use super::vector::Vector;
 
@@ -36,6 +38,26 @@ const TABLE: [u32; 16] = {
 };
 /// Minimax for `2^f` on `|f| ≤ 1/32`, exact at 0; the relative error stays under 7e-7.
 const AFTER_TABLE: &[f64] = &[1.0, 0.693_187_8, 0.240_234_3];
+/// The minimax quartic for `2^f` on `|f| ≤ ½`, as the square of a quadratic plus a line: Horner's four
+/// multiply-adds, but only three deep. It is exact at 0, and the relative error stays under 3e-6.
+const QUADRATIC: &[f64] = &[0.810_593_96, 0.285_551_4, 0.097_892_12];
+const LINE: &[f64] = &[0.342_937_4, 0.230_191_7];
+/// For f64, a Chebyshev fit of `(2^f − 1) / f` by its even and its odd powers, which makes two short chains
+/// of multiply-adds. The relative error of `2^f` stays under 1.5e-15.
+const EVEN: &[f64] = &[
+    0.693_147_180_559_946_2,
+    0.055_504_108_664_651_67,
+    0.001_333_355_820_079_459_2,
+    1.525_267_292_485_073_7e-5,
+    1.020_590_541_376_559_5e-7,
+];
+const ODD: &[f64] = &[
+    0.240_226_506_959_100_75,
+    0.009_618_129_107_618_665,
+    0.000_154_035_304_247_765_29,
+    1.321_545_163_322_143_4e-6,
+    7.070_977_866_508_138e-9,
+];
 
 /// Computes `2^(z − shift)` for a whole-number `shift`, as the product of two factors.
 ///
@@ -51,6 +73,9 @@ pub(super) struct Exp2<V: Vector> {
     /// Results under about `2^(cutoff − EXPONENT_BIAS + 1)` become 0 before they can be subnormal,
     /// which some processors are slow at.
     cutoff: u32,
+    /// Whether a mask makes them 0. If not, the polynomial is scaled by `2^cutoff` and the power by
+    /// `2^−cutoff`, so that the power's exponent field reaches 0 there, which saves an instruction.
+    has_mask: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -64,23 +89,22 @@ impl<V: Vector> Exp2<V> {
     pub const HAS_TABLE: bool = V::LANES == TABLE.len();
     const ROUNDER: f64 = V::Real::ROUNDER / if Self::HAS_TABLE { 16.0 } else { 1.0 };
 
+    /// Forward's. The cutoff is even, so that the quadratic scales exactly.
     #[inline(always)]
-    pub fn new(isa: V::Isa, cutoff: u32) -> Self {
-        Self { isa, cutoff }
+    pub fn for_sums(isa: V::Isa) -> Self {
+        Self { isa, cutoff: 2, has_mask: Self::HAS_TABLE }
     }
 
     /// Backward's, for which a share under 2^−62 is 0. That leaves a gradient room before it is
     /// subnormal.
     #[inline(always)]
     pub fn for_shares(isa: V::Isa) -> Self {
-        Self::new(isa, 64)
+        Self { isa, cutoff: 64, has_mask: true }
     }
 
-    /// Without a table, the polynomial is scaled by `2^lift` and the other factor by `2^−lift`, so
-    /// that the second's exponent field reaches 0 at the cutoff. With one, a mask does that.
     #[inline(always)]
     fn lift(self) -> u32 {
-        if Self::HAS_TABLE { 0 } else { self.cutoff }
+        if self.has_mask { 0 } else { self.cutoff }
     }
 
     /// The form of `shift` that [`reduce`](Self::reduce) takes.
@@ -90,10 +114,14 @@ impl<V: Vector> Exp2<V> {
         V::constant(self.isa, Self::ROUNDER + bias) - shift
     }
 
-    /// Takes `z = term · scale` apart, or without `SCALED` just `term`. The product is never
-    /// rounded, and costs no instruction.
+    /// Takes `z = term · scale` apart, or without `SCALED` just `term`. Where a constant does the
+    /// rounding, the product is exact and costs no instruction.
     #[inline(always)]
     pub fn reduce<const SCALED: bool>(self, term: V, scale: V, offset: V) -> Reduced<V> {
+        let z = if SCALED { term * scale } else { term };
+        if let Some(whole) = z.nearest_whole() {
+            return Reduced { rounded: whole + offset, fraction: z - whole };
+        }
         let rounded = if SCALED { term.fused(scale, offset) } else { term + offset };
         if Self::HAS_TABLE
             && !SCALED
@@ -108,35 +136,67 @@ impl<V: Vector> Exp2<V> {
         }
     }
 
-    /// Without `UNDERFLOWS`, no result may be small enough to become 0, which saves an instruction.
+    /// `2^(fraction + lift)`.
     #[inline(always)]
-    fn factors<const UNDERFLOWS: bool>(self, Reduced { rounded, fraction }: Reduced<V>) -> (V, V) {
-        let coefficients = if Self::HAS_TABLE { AFTER_TABLE } else { V::Real::EXP2 };
-        let lift = (1u128 << self.lift()) as f64;
-        let degree = coefficients.len() - 1;
-        let mut polynomial = V::constant(self.isa, coefficients[degree] * lift);
-        for coefficient in coefficients[..degree].iter().rev() {
-            polynomial = polynomial.mul_add(fraction, V::constant(self.isa, coefficient * lift));
+    fn polynomial(self, fraction: V) -> V {
+        let lift = self.lift();
+        if Self::HAS_TABLE {
+            self.horner(AFTER_TABLE, lift, fraction)
+        } else if V::Real::DTYPE == DType::F64 {
+            let square = fraction * fraction;
+            let slope =
+                self.horner(ODD, lift, square).mul_add(fraction, self.horner(EVEN, lift, square));
+            slope.mul_add(fraction, V::constant(self.isa, f64::from(1 << lift)))
+        } else {
+            let quadratic = self.horner(QUADRATIC, lift / 2, fraction);
+            quadratic.mul_add(quadratic, self.horner(LINE, lift, fraction))
         }
-        (polynomial, self.power::<UNDERFLOWS>(rounded))
     }
 
+    /// `2^lift` times a polynomial, whose lowest power comes first.
     #[inline(always)]
-    fn power<const UNDERFLOWS: bool>(self, rounded: V) -> V {
-        if !Self::HAS_TABLE {
-            let floor = V::constant(self.isa, Self::ROUNDER);
-            return if UNDERFLOWS { rounded.max_with_positive(floor) } else { rounded }
-                .power_of_two();
+    fn horner(self, coefficients: &[f64], lift: u32, x: V) -> V {
+        let (degree, lift) = (coefficients.len() - 1, f64::from(1 << lift));
+        let mut value = V::constant(self.isa, coefficients[degree] * lift);
+        for coefficient in coefficients[..degree].iter().rev() {
+            value = value.mul_add(x, V::constant(self.isa, coefficient * lift));
         }
-        rounded.power_with_table(V::load(self.isa, bytemuck::cast_slice(&TABLE)))
+        value
+    }
+
+    /// Without `UNDERFLOWS`, no result may be small enough to become 0, which saves an instruction.
+    /// With a table, the mask is the caller's to apply: AVX-512 merges it into the last operation.
+    #[inline(always)]
+    fn factors<const UNDERFLOWS: bool>(self, Reduced { rounded, fraction }: Reduced<V>) -> (V, V) {
+        let power = if Self::HAS_TABLE {
+            rounded.power_with_table(V::load(self.isa, bytemuck::cast_slice(&TABLE)))
+        } else if !UNDERFLOWS {
+            rounded.power_of_two()
+        } else if self.has_mask {
+            rounded.mask_at_least(self.least(), rounded.power_of_two())
+        } else {
+            rounded.max_with_positive(V::constant(self.isa, Self::ROUNDER)).power_of_two()
+        };
+        (self.polynomial(fraction), power)
+    }
+
+    /// The least [`Reduced::rounded`] that a mask keeps.
+    #[inline(always)]
+    fn least(self) -> V {
+        V::constant(self.isa, Self::ROUNDER + f64::from(self.cutoff + 1))
+    }
+
+    /// The least `z` whose result is sure not to become 0.
+    #[inline(always)]
+    pub fn least_kept(self, offset: V) -> V {
+        self.least() - offset
     }
 
     /// `kept`, or `dropped` where the factors are garbage because the result is under the cutoff.
     #[inline(always)]
     fn masked<const UNDERFLOWS: bool>(self, z: Reduced<V>, kept: V, dropped: V) -> V {
-        let least = V::constant(self.isa, Self::ROUNDER + f64::from(self.cutoff + 1));
         if Self::HAS_TABLE && UNDERFLOWS {
-            z.rounded.if_at_least(least, kept, dropped)
+            z.rounded.if_at_least(self.least(), kept, dropped)
         } else {
             kept
         }
@@ -156,14 +216,11 @@ impl<V: Vector> Exp2<V> {
         self.masked::<true>(z, polynomial * power, V::constant(self.isa, 0.0))
     }
 
-    /// `factor · 2^(z − shift)`, in the order with the least latency that cannot overflow.
+    /// `factor · 2^(z − shift)`. The power is ready long before the polynomial, so it takes the factor.
     #[inline(always)]
-    pub fn times(self, factor: V, z: Reduced<V>) -> V {
-        if !Self::HAS_TABLE {
-            return self.of(z) * factor;
-        }
-        let (polynomial, power) = self.factors::<true>(z);
-        polynomial * self.masked::<true>(z, power * factor, V::constant(self.isa, 0.0))
+    pub fn times<const UNDERFLOWS: bool>(self, factor: V, z: Reduced<V>) -> V {
+        let (polynomial, power) = self.factors::<UNDERFLOWS>(z);
+        polynomial * self.masked::<UNDERFLOWS>(z, power * factor, V::constant(self.isa, 0.0))
     }
 }
 

@@ -21,7 +21,7 @@ fn evaluate<V: Vector>(isa: V::Isa, function: Function, values: &mut [V::Real]) 
         isa,
         #[inline(always)]
         || {
-            let exp2 = Exp2::<V>::new(isa, 1);
+            let exp2 = Exp2::<V>::for_sums(isa);
             let zero = V::constant(isa, 0.0);
             for values in values.chunks_exact_mut(V::TILE) {
                 let x = V::load_tile(isa, values);

@@ -61,7 +61,7 @@ fn bound<V: Vector, const TWO_PASS: bool, const SCALED: bool>(
         call.isa,
         #[inline(always)]
         || {
-            let (exp2, method) = (Exp2::new(call.isa, 1), TwoPass::new(call));
+            let (exp2, method) = (Exp2::for_sums(call.isa), TwoPass::new(call));
             for (number, values) in values.chunks_exact_mut(V::TILE).enumerate() {
                 let x = &x[number * V::TILE..];
                 let [shifts, offsets] = row.shifts::<V, TWO_PASS>(call, exp2, x, side);

@@ -171,7 +171,7 @@ impl<V: Vector> Chunk<'_, V> {
         if extent.is_masked() {
             return true;
         }
-        let (exp2, scale) = (Exp2::<V>::new(isa, 1), V::splat(isa, self.call.scale));
+        let (exp2, scale) = (Exp2::<V>::for_sums(isa), V::splat(isa, self.call.scale));
         let (shifts, totals) = lanes.split_at_mut(V::TILE);
         V::store_tile([V::constant(isa, 0.0); 4], shifts);
         V::store_tile([V::constant(isa, 1.0); 4], totals);

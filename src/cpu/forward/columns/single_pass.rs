@@ -11,9 +11,9 @@ use crate::cpu::memory::prefetch;
 use crate::cpu::real::Real;
 use crate::cpu::simd::vectorised;
 use crate::cpu::tiling::pieces;
-use crate::cpu::vector::{Tile, Vector, largest, tile};
+use crate::cpu::vector::{Tile, Vector, tile};
 
-/// How far above the sum so far a guessed shift lies. Terms under 2^−61 of that sum then vanish, and
+/// How far above the sum so far a guessed shift lies. Terms under 2^−60 of that sum then vanish, and
 /// one may exceed it 2^180 times before the guess fails.
 const GUESS_ABOVE: f64 = 64.0;
 
@@ -132,30 +132,30 @@ fn sum_powers<V: Vector, const SCALED: bool, const UNDERFLOWS: bool, const PEAK:
         isa,
         #[inline(always)]
         || {
-            let (exp2, scale) = (Exp2::<V>::new(isa, 1), V::splat(isa, call.scale));
+            let (exp2, scale) = (Exp2::<V>::for_sums(isa), V::splat(isa, call.scale));
             // Without `UNDERFLOWS` all lanes have one shift, which saves registers.
             let offset = tile!(|j| exp2.offset(shift[if UNDERFLOWS { j } else { 0 }]));
             let level = exp2.offset(V::constant(isa, 0.0));
             let (sum, peak) = row.fold(
                 isa,
                 x,
-                ([V::constant(isa, 0.0); 4], [level; 4]),
+                ([V::constant(isa, 0.0); 4], level),
                 #[inline(always)]
-                |(sum, peak), weight, x, bias| {
+                |(sum, mut peak), weight, x, bias| {
                     let z = tile!(|j| exp2.reduce::<SCALED>(
                         term(weight, x[j], bias),
                         scale,
                         offset[j]
                     ));
-                    let peak = if PEAK {
-                        tile!(|j| z[j].rounded.max_with_positive(peak[j]))
-                    } else {
-                        peak
-                    };
+                    if PEAK {
+                        for z in z {
+                            peak = z.rounded.max_with_positive(peak);
+                        }
+                    }
                     (tile!(|j| exp2.add_to::<UNDERFLOWS>(sum[j], z[j])), peak)
                 },
             );
-            (sum, if PEAK { largest(tile!(|j| peak[j] - level)) } else { V::Real::of(0.0) })
+            (sum, if PEAK { (peak - level).largest() } else { V::Real::of(0.0) })
         },
     )
 }
