@@ -230,11 +230,5 @@ template <class Traits> struct Planar {
 
 } // namespace
 
-#define BACKWARD_PLANAR(name, ...)                                                                 \
-    using name##_traits = WarpTileTraits<__VA_ARGS__>;                                             \
-    TILE_KERNEL(name##_traits)                                                                     \
-    name(Problem p, BackwardGrid grid, BackwardSources from, GradientTargets inputs,               \
-         GradientTargets weights) {                                                                \
-        Planar<name##_traits>::run(p, grid, from, inputs, weights);                                \
-    }
+#define BACKWARD_PLANAR(name, ...) BACKWARD_KERNEL(name, Planar, WarpTileTraits, __VA_ARGS__)
 #include "common/table.cuh"

@@ -281,11 +281,5 @@ template <class Traits> struct Stream {
 
 } // namespace
 
-#define BACKWARD_STREAM(name, ...)                                                                 \
-    using name##_traits = TileTraits<__VA_ARGS__>;                                                 \
-    TILE_KERNEL(name##_traits)                                                                     \
-    name(Problem p, BackwardGrid grid, BackwardSources from, GradientTargets inputs,               \
-         GradientTargets weights) {                                                                \
-        Stream<name##_traits>::run(p, grid, from, inputs, weights);                                \
-    }
+#define BACKWARD_STREAM(name, ...) BACKWARD_KERNEL(name, Stream, TileTraits, __VA_ARGS__)
 #include "common/table.cuh"

@@ -134,11 +134,6 @@ template <class Traits> struct Backward : BackwardStaging<Traits> {
 } // namespace
 
 #define BACKWARD(name, ...)                                                                        \
-    using name##_traits = TileTraits<__VA_ARGS__>;                                                 \
-    TILE_KERNEL(name##_traits)                                                                     \
-    name(Problem p, BackwardGrid grid, BackwardSources from, GradientTargets inputs,               \
-         GradientTargets weights) {                                                                \
-        Backward<name##_traits>::run(p, grid, from, inputs, weights);                              \
-    }                                                                                              \
+    BACKWARD_KERNEL(name, Backward, TileTraits, __VA_ARGS__)                                       \
     OPCODES_PER_TERM(name, "MUFU.EX2", name##_traits::ENDS, name##_traits::SHARED_BYTES)
 #include "common/table.cuh"

@@ -83,9 +83,5 @@ template <class Traits> struct Planar {
 
 } // namespace
 
-#define FORWARD_PLANAR(name, ...)                                                                  \
-    using name##_traits = WarpTileTraits<__VA_ARGS__>;                                             \
-    TILE_KERNEL(name##_traits) name(Problem p, SplitK k, ForwardTargets to) {                      \
-        Planar<name##_traits>::run(p, k, to);                                                      \
-    }
+#define FORWARD_PLANAR(name, ...) FORWARD_KERNEL(name, Planar, WarpTileTraits, __VA_ARGS__)
 #include "common/table.cuh"

@@ -246,9 +246,5 @@ template <class Traits> struct Stream {
 
 } // namespace
 
-#define FORWARD_STREAM(name, ...)                                                                  \
-    using name##_traits = WarpTileTraits<__VA_ARGS__>;                                             \
-    TILE_KERNEL(name##_traits) name(Problem p, SplitK k, ForwardTargets to) {                      \
-        Stream<name##_traits>::run(p, k, to);                                                      \
-    }
+#define FORWARD_STREAM(name, ...) FORWARD_KERNEL(name, Stream, WarpTileTraits, __VA_ARGS__)
 #include "common/table.cuh"

@@ -258,10 +258,7 @@ template <class Traits> struct Forward : ForwardStaging<Traits> {
 } // namespace
 
 #define FORWARD(name, ...)                                                                         \
-    using name##_traits = TileTraits<__VA_ARGS__>;                                                 \
-    TILE_KERNEL(name##_traits) name(Problem p, SplitK k, ForwardTargets to) {                      \
-        Forward<name##_traits>::run(p, k, to);                                                     \
-    }                                                                                              \
+    FORWARD_KERNEL(name, Forward, TileTraits, __VA_ARGS__)                                         \
     OPCODES_PER_TERM(name, "MUFU.EX2", hardware_exponentials<name##_traits>(),                     \
                      name##_traits::SHARED_BYTES)
 #include "common/table.cuh"

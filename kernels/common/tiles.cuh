@@ -26,8 +26,21 @@ struct TileTraits {
                   "a tile is whole warps");
 };
 
+// A row's kernel, which calls `Pass<Traits>::run`. The host launches all of a pass's kernels alike.
 #define TILE_KERNEL(Traits)                                                                        \
     extern "C" __global__ void __launch_bounds__(Traits::THREADS, Traits::BLOCKS)
+#define FORWARD_KERNEL(name, Pass, Traits, ...)                                                    \
+    using name##_traits = Traits<__VA_ARGS__>;                                                     \
+    TILE_KERNEL(name##_traits) name(Problem p, SplitK k, ForwardTargets to) {                      \
+        Pass<name##_traits>::run(p, k, to);                                                        \
+    }
+#define BACKWARD_KERNEL(name, Pass, Traits, ...)                                                   \
+    using name##_traits = Traits<__VA_ARGS__>;                                                     \
+    TILE_KERNEL(name##_traits)                                                                     \
+    name(Problem p, BackwardGrid grid, BackwardSources from, GradientTargets inputs,               \
+         GradientTargets weights) {                                                                \
+        Pass<name##_traits>::run(p, grid, from, inputs, weights);                                  \
+    }
 
 extern __shared__ __align__(16) unsigned char dynamic_shared[];
 

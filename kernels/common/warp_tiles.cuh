@@ -1,5 +1,4 @@
-// What the streaming and planar kernels share. Each warp has a tile of its own and reads global
-// memory straight into registers, so there is no staging and no barrier.
+// What the kernels share in which each warp has a tile of its own, so that no barrier is needed.
 #pragma once
 #include "tiles.cuh"
 

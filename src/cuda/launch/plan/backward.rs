@@ -156,8 +156,7 @@ pub(super) fn search(problem: &Problem, needs: Needs, device: &Device) -> Backwa
         if resident.tile.is_tile_of_warp() {
             return planner.warp_tile(resident.tile, problem.outputs).least(device, tiles);
         }
-        tiles as f64 / device.sm_count as f64
-            * rates(resident.tile).tile(problem, resident, problem.outputs)
+        rates(resident.tile).least(device, problem, resident, tiles, problem.outputs)
     };
     quickest(planner.direct(), device, least_cycles, |resident| planner.tiled(resident))
 }
@@ -263,15 +262,7 @@ impl Planner<'_> {
         let launch = if resident.tile.is_tile_of_warp() {
             self.warp_tile(resident.tile, outputs).grid(device, resident, blocks, row_tiles)
         } else {
-            let rates = rates(resident.tile);
-            rates.grid(
-                device,
-                problem,
-                resident,
-                blocks,
-                row_tiles,
-                rates.tile(problem, resident, outputs),
-            )
+            rates(resident.tile).grid(device, problem, resident, blocks, row_tiles, outputs)
         };
         let cycles = tiling.launches as f64 * launch
             + plan.inputs.cycles(device, self.bytes[0], output_splits)

@@ -37,7 +37,7 @@ pub(super) struct Rates {
 
 impl Rates {
     /// A tile kernel's block, over `steps` steps of one tile.
-    pub fn tile(&self, problem: &Problem, resident: ResidentTile, steps: usize) -> f64 {
+    fn tile(&self, problem: &Problem, resident: ResidentTile, steps: usize) -> f64 {
         let rows = resident.tile.computed_rows(problem.rows());
         let columns = resident.tile.columns as f64;
         let ends = problem.ends as f64 / 2.0;
@@ -50,7 +50,19 @@ impl Rates {
         cell * rows * columns / WARP / SCHEDULERS_PER_SM
     }
 
-    /// `blocks` of `tiles` tiles each, on the SM that gets most of them.
+    /// No grid of this many tiles is quicker.
+    pub fn least(
+        &self,
+        device: &Device,
+        problem: &Problem,
+        resident: ResidentTile,
+        tiles: usize,
+        steps: usize,
+    ) -> f64 {
+        tiles as f64 / device.sm_count as f64 * self.tile(problem, resident, steps)
+    }
+
+    /// `blocks` of `tiles` tiles of `steps` steps each, on the SM that gets most of them.
     pub fn grid(
         &self,
         device: &Device,
@@ -58,9 +70,9 @@ impl Rates {
         resident: ResidentTile,
         blocks: usize,
         tiles: usize,
-        tile_cycles: f64,
+        steps: usize,
     ) -> f64 {
-        let block_cycles = tiles as f64 * tile_cycles;
+        let block_cycles = tiles as f64 * self.tile(problem, resident, steps);
         let latency = (tiles * resident.tile.thread_rows) as f64 * LATENCY_PER_ROW;
         let warps = resident.tile.threads() as f64 / WARP / SCHEDULERS_PER_SM;
         // A scheduler hides its latencies with about 64 rows, over all of its warps.

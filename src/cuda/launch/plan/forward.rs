@@ -57,10 +57,7 @@ pub(super) fn search(problem: &Problem, device: &Device) -> ForwardPlan {
     }
 
     let least_cycles = |resident: ResidentTile| match resident.tile.family {
-        Family::Tiles => {
-            tiles(resident) as f64 / device.sm_count as f64
-                * RATES.tile(problem, resident, problem.inputs)
-        }
+        Family::Tiles => RATES.least(device, problem, resident, tiles(resident), problem.inputs),
         _ => warp_tile(problem, resident.tile, problem.inputs).least(device, tiles(resident)),
     };
     quickest(direct, device, least_cycles, |resident| {
@@ -72,14 +69,7 @@ pub(super) fn search(problem: &Problem, device: &Device) -> ForwardPlan {
         device.splits(resident, tiles, runs).map(move |(splits, length)| {
             let (blocks, inputs) = (tiles * splits, length.min(problem.inputs));
             let cycles = match resident.tile.family {
-                Family::Tiles => RATES.grid(
-                    device,
-                    problem,
-                    resident,
-                    blocks,
-                    1,
-                    RATES.tile(problem, resident, inputs),
-                ),
+                Family::Tiles => RATES.grid(device, problem, resident, blocks, 1, inputs),
                 _ => warp_tile(problem, resident.tile, inputs).grid(device, resident, blocks, 1),
             };
             let [entries, splits_u32, length] = [entries, splits, length].map(|count| count as u32);
